@@ -257,12 +257,11 @@ class Sampler:
         moved = {name: getattr(split, name).to(self.home) for name in ("rows", "starts", "lengths", "labels")}
         self.split = dataclasses.replace(split, **moved)
 
-    def draw(self, count: int, shift: bool = False) -> tuple[Tensor, Tensor]:
-        """Examples and labels. With `shift`, a window may start anywhere and wrap around."""
+    def draw(self, count: int) -> tuple[Tensor, Tensor]:
+        """Examples and labels. A long recording gives a window from anywhere in it."""
         index = offsets = torch.randint(len(self.split), (count,), device=self.home)
         if self.split.frames:
-            lengths = self.split.lengths[index]
-            choices = lengths if shift else (lengths - self.split.frames).clamp_min(0) + 1
+            choices = (self.split.lengths[index] - self.split.frames).clamp_min(0) + 1
             offsets = torch.randint(1 << 40, (count,), device=self.home) % choices
         return self.split.cut(index, offsets).to(self.device), self.split.labels[index].to(self.device)
 
@@ -340,7 +339,39 @@ def load_task(args: argparse.Namespace, kind: str) -> Task:
     return task
 
 
-#AUGMENTATION
+def band_statistics(split: Split) -> tuple[Tensor, Tensor, Tensor]:
+    """Each mel band's mean and deviation, and the covariance of the windows' mean spectra."""
+    moments = [torch.var_mean(batch.float(), 1, correction=0) for batch, _ in split.sample(20_000)]
+    variances, spectra = (torch.cat(parts) for parts in zip(*moments, strict=True))
+    covariance = spectra.T.cov(correction=0)
+    return spectra.mean(0), (variances.mean(0) + covariance.diag()).sqrt().clamp_min(0.1), covariance
+
+
+# ---------------------------------------------------------------------------------------------
+# Augmentation, for the plus recipe: a batch at a time, on its device, different for each example
+# ---------------------------------------------------------------------------------------------
+
+
+def uniform(batch: Tensor, low: float, high: float) -> Tensor:
+    """One random number for each example."""
+    return batch.new_empty(len(batch), 1, 1, 1).uniform_(low, high)
+
+
+def augment_clips(x: Tensor, mean: Tensor, std: Tensor, crop: bool) -> Tensor:
+    """Clips (n, 1, 64, frames), standardised by `mean` and `std`, as if through random devices."""
+    n, frames, device = len(x), x.shape[3], x.device
+    mean, std, band = mean[:, None], std[:, None], torch.arange(BANDS, device=device)[:, None]
+    time = torch.arange(frames * 3 // 5 if crop else frames, device=device)
+    moments = (uniform(x, 0, frames) + time * uniform(x, -0.15, 0.15).exp()).long() % frames
+    x = x.gather(3, moments.expand(-1, -1, BANDS, -1)) * std + mean  # shift and stretch in time
+    x = x.gather(2, (band + uniform(x, -2, 2).round().long()).clamp(0, BANDS - 1).expand_as(x))  # pitch
+    curve = F.interpolate(torch.randn(n, 1, 8, 1, device=device), (BANDS, 1), mode="bilinear", align_corners=True)
+    low_pass = (uniform(x, 0, 1) < 0.3) * (band - BANDS * uniform(x, 0.45, 1)).clamp(0, 8)
+    x = x + (0.5 * curve + uniform(x, -1, 1) - low_pass)  # equaliser, gain, and a lost top end
+    x = torch.logaddexp(x, mean.mean() + uniform(x, -5, 1) + 0.2 * torch.randn_like(x[0]))  # a noise floor
+    return (x - mean) * (((band - uniform(x, 0, BANDS)).abs() > uniform(x, 0, 8)) / std)  # a band mask
+
+
 
 # ---------------------------------------------------------------------------------------------
 # Reading one file
@@ -949,24 +980,22 @@ def esc10(root: Path, fold: int, validation_seed: int | None) -> Task:
 
 
 def demo_scenes(root: Path) -> Task:
-    """Synthetic scenes: coloured noise that throbs, and tones. Devices b and c are resonant filters."""
+    """Synthetic scenes: a hiss or a hum, which is steady, swells or pulses. Devices b and c are filters."""
     print("demo: synthetic scenes through simulated devices.")
-    classes, length = ["brook", "engine", "fan", "insects", "surf", "traffic"], MIN_FRAMES * HOP - 1
-    octaves = np.log2(np.fft.rfftfreq(length + 1, 1 / SAMPLE_RATE).clip(30) / 1000)
-    seconds = np.arange(length) / SAMPLE_RATE
-
-    def bump(centre: float, width: float) -> np.ndarray:
-        return np.exp(-(((octaves - centre) / width) ** 2))
+    classes = [f"{sound}_{motion}" for sound in ("hiss", "hum") for motion in ("steady", "swelling", "pulsing")]
+    seconds = np.arange(192_000) / SAMPLE_RATE
+    hertz = np.fft.rfftfreq(len(seconds), 1 / SAMPLE_RATE)
+    octaves = np.log2(hertz.clip(30) / 1000)
+    devices = {"a": 0, "b": -1.5 + 0.5 * np.sin(4 * octaves), "c": 1 + 0.5 * octaves + 0.5 * np.cos(5 * octaves)}
 
     def record(item: tuple[str, int]) -> np.ndarray:
         device, n = item
-        rng, k = np.random.default_rng([ord(device), n]), n % len(classes)
-        colour = 1.5 * bump(-2 + k + rng.normal(0, 0.25), 0.7) + rng.normal(-0.4, 0.08) * octaves
-        colour += rng.normal(0, 0.6) * bump(rng.uniform(-3, 4), 1)
-        colour += {"a": 0, "b": 2 * bump(1, 0.9) + 0.3 * octaves, "c": 2 * bump(-1, 0.9) - 0.3 * octaves}[device]
-        samples = np.fft.irfft(np.fft.rfft(rng.standard_normal(length + 1)) * np.exp(colour))[:length]
-        throb = np.sin(2 * np.pi * (1, 2, 4)[k % 3] * rng.uniform(0.8, 1.25) * seconds + rng.uniform(0, 7))
-        return simulate(0.01 * rng.lognormal(0, 0.3) * samples * (1 + 0.4 * throb), None, [n])
+        rng, (hum, motion) = np.random.default_rng([ord(device), n]), divmod(n % 6, 3)
+        colour = rng.normal(-0.4, 0.08) * octaves + rng.normal(0, 0.4) * np.exp(-((octaves - rng.uniform(-3, 4)) ** 2))
+        colour += hum * 1.2 * np.cos(2 * np.pi * hertz / rng.uniform(400, 700))
+        samples = np.fft.irfft(np.fft.rfft(rng.standard_normal(len(seconds))) * np.exp(colour + devices[device]))
+        wave = np.sin(2 * np.pi * (0, 0.8, 3)[motion] * rng.uniform(0.8, 1.25) * seconds + rng.uniform(0, 7))
+        return simulate(0.01 * samples * np.exp(0.4 * wave), None, [n])
 
     items = [(device, n) for device, count in (("a", 300), ("b", 180), ("c", 180)) for n in range(count)]
     everything = cached(root, "audio", items, record, []).tagged(

@@ -73,7 +73,7 @@ def train(args: argparse.Namespace, task: data.Task, run: data.Run) -> None:
     teacher = models.place(models.restore(data.load(Path(args.init, "model.pt"))), device)
     before = models.evaluate(teacher, task.scored())
     net = copy.deepcopy(teacher).train()
-    average, optimizer = models.Average(net), models.adam(net, args.lr)
+    average, optimizer = models.Average(net), models.adam(net.parameters(), args.lr)
     run.track(net=net, teacher=teacher, average=average, optimizer=optimizer)
 
     def step() -> dict[str, Tensor]:
@@ -87,7 +87,7 @@ def train(args: argparse.Namespace, task: data.Task, run: data.Run) -> None:
             "teacher_kl": models.kl(taught, logits),
         }
         loss = args.lambda_t * (log["entropy"] + log["target_vat"]) + args.beta * log["teacher_kl"]
-        models.backward(loss, optimizer)
+        models.backward(loss, net)
         optimizer.step()
         average.update(net)
         return log

@@ -98,17 +98,17 @@ def pretrain_generator(
     """Supplement S2: a DCGAN on the target images."""
     target = data.Sampler(run.task.target, run.device)
     judge = models.place(models.image_discriminator(), run.device)
-    generator_optimizer, judge_optimizer = models.adam(generator, 1e-4), models.adam(judge, 1e-3)
+    generator_optimizer, judge_optimizer = models.adam(generator.parameters(), 1e-4), models.adam(judge.parameters(), 1e-3)
     run.track(judge=judge, pretrain_optimizer=generator_optimizer, judge_optimizer=judge_optimizer)
 
     def step() -> dict[str, Tensor]:
         real = net.prepare(target.draw(args.batch_size)[0]).to(dtype)
         generated = generator(latent(args.batch_size, run.device).to(dtype))
         judge_loss = binary_loss(judge(real), judge(generated.detach()))
-        models.backward(judge_loss, judge_optimizer)
+        models.backward(judge_loss, judge)
         judge_optimizer.step()
         generator_loss = F.softplus(-judge(generated).float()).mean()
-        models.backward(generator_loss, generator_optimizer)
+        models.backward(generator_loss, generator)
         generator_optimizer.step()
         return {"gan_discriminator": judge_loss, "gan_generator": generator_loss}
 
@@ -127,15 +127,15 @@ def train(args: argparse.Namespace, task: data.Task, run: data.Run) -> None:
 
     run.seed("weights")
     net = models.place(models.ImageNet(len(task.classes), args.net, args.instance_norm), device)
-    average, optimizer = models.Average(net), models.adam(net, args.lr)
+    average, optimizer = models.Average(net), models.adam(net.parameters(), args.lr)
     run.track(net=net, average=average, optimizer=optimizer)
     if args.lambda_d:
         discriminator = models.place(models.domain_discriminator(net.widths[domain_tap]), device)
-        discriminator_optimizer = models.adam(discriminator, args.lr)
+        discriminator_optimizer = models.adam(discriminator.parameters(), args.lr)
         run.track(discriminator=discriminator, discriminator_optimizer=discriminator_optimizer)
     if args.lambda_u:
         generator = models.place(models.generator(args.net), device)
-        generator_optimizer = models.adam(generator, 2e-5 if args.pretrain_steps else args.lr)
+        generator_optimizer = models.adam(generator.parameters(), 2e-5 if args.pretrain_steps else args.lr)
         run.track(generator=generator, generator_optimizer=generator_optimizer)
         if args.pretrain_steps:
             pretrain_generator(args, run, net, generator, dtype)
@@ -169,18 +169,18 @@ def train(args: argparse.Namespace, task: data.Task, run: data.Run) -> None:
         if args.lambda_t and args.entropy:
             log["entropy"] = models.entropy(t.logits)
             loss = loss + args.lambda_t * log["entropy"]
-        models.backward(loss, optimizer, retain_graph=bool(args.lambda_d or args.lambda_u))
+        models.backward(loss, net, retain_graph=bool(args.lambda_d or args.lambda_u))
 
         # 2. The domain discriminator.
         if args.lambda_d:
             log["discriminator"] = binary_loss(d_s, d_t)  # Eq. 2 and 3
-            models.backward(log["discriminator"], discriminator_optimizer)
+            models.backward(log["discriminator"], discriminator)
             discriminator_optimizer.step()
 
         # 3. The generator.
         if args.lambda_u:
             log["feature_matching"] = feature_matching(getattr(t, matching_tap), getattr(g, matching_tap))
-            models.backward(log["feature_matching"], generator_optimizer)
+            models.backward(log["feature_matching"], generator)
             generator_optimizer.step()
 
         optimizer.step()  # last, because block 3 differentiates through the classifier's weights

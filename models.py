@@ -90,6 +90,15 @@ class Stack(nn.Sequential):
             return super().forward(x)
 
 
+def leaky() -> nn.Module:
+    return nn.LeakyReLU(0.1, inplace=True)
+
+
+def conv(before: int, after: int, kernel: int, padding: int, stride: int = 1) -> list[nn.Module]:
+    """Convolution and batch norm, whose shift makes a bias redundant."""
+    return [nn.Conv2d(before, after, kernel, stride, padding, bias=False), nn.BatchNorm2d(after)]
+
+
 class Taps(NamedTuple):
     maps: Tensor  # the extractor's output (layer 13 of GADA's Table S1)
     hidden: Tensor  # the last hidden layer (layer 14)
@@ -180,30 +189,47 @@ class Bands(nn.Module):
         self.register_buffer("std", torch.ones(devices, 64))
         self.register_buffer("whiten", torch.eye(64))
 
-    def distances(self, spectra: Tensor) -> Tensor:
-        """Squared Mahalanobis distance, for each band, from mean spectra (n, 64) to each device."""
-        return ((spectra[:, None] - self.mean) @ self.whiten).square().mean(2)
+    def nearest(self, spectra: Tensor) -> Tensor:
+        """The row for each mean spectrum (n, 64), by Mahalanobis distance."""
+        return ((spectra[:, None] - self.mean) @ self.whiten).square().sum(2).argmin(1)
 
     def forward(self, x: Tensor) -> Tensor:
-        row = self.distances(x.mean(1)).argmin(1)
+        row = self.nearest(x.mean(1))
         return (x - self.mean[row, None]) / self.std[row, None]
 
 
-class AudioNet(Classifier):
-    """The "Kaggle" CNN: extractor M and label classifier h."""
+class PoolTime(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.mean(3, keepdim=True) + x.amax(3, keepdim=True)
 
-    def __init__(self, classes: int, frames: int, devices: int = 1) -> None:
+
+def kaggle_extractor() -> nn.Module:
+    """The paper has ReLU before the pooling. The two commute, and this order touches less data."""
+    return Stack(
+        nn.Conv2d(1, 48, 11, (2, 3), 5), nn.MaxPool2d(3, (1, 2)), nn.ReLU(True), nn.BatchNorm2d(48),
+        nn.Conv2d(48, 128, 5, (2, 3), 2), nn.MaxPool2d(3, 2), nn.ReLU(True), nn.BatchNorm2d(128),
+        nn.Conv2d(128, 192, 3, 1, 1), nn.ReLU(True),
+        nn.Conv2d(192, 192, 3, 1, 1), nn.ReLU(True),
+        nn.Conv2d(192, 128, 3), nn.MaxPool2d(3, (1, 2)), nn.ReLU(True), nn.BatchNorm2d(128),
+    )  # fmt: skip
+
+
+def fast_extractor() -> nn.Module:
+    """The plus recipe's: it pools over time and keeps frequency, so it takes clips of any length."""
+    layers: list[nn.Module] = []
+    for before, after, kernel in ((1, 16, 5), (16, 32, 3), (32, 64, 3), (64, 64, 3)):
+        layers += [*conv(before, after, kernel, kernel // 2, stride=2), nn.ReLU(True)]
+    return Stack(*layers, PoolTime())
+
+
+class AudioNet(Classifier):
+    """The extractor M and the label classifier h."""
+
+    def __init__(self, classes: int, frames: int, size: str = "kaggle", devices: int = 1) -> None:
         super().__init__()
-        self.spec = {"kind": "audio", "classes": classes, "frames": frames, "devices": devices}
+        self.spec = {"kind": "audio", "classes": classes, "frames": frames, "size": size, "devices": devices}
         self.bands = Bands(devices)
-        # The paper has ReLU before the pooling. The two commute, and this order touches less data.
-        self.extractor = Stack(
-            nn.Conv2d(1, 48, 11, (2, 3), 5), nn.MaxPool2d(3, (1, 2)), nn.ReLU(True), nn.BatchNorm2d(48),
-            nn.Conv2d(48, 128, 5, (2, 3), 2), nn.MaxPool2d(3, 2), nn.ReLU(True), nn.BatchNorm2d(128),
-            nn.Conv2d(128, 192, 3, 1, 1), nn.ReLU(True),
-            nn.Conv2d(192, 192, 3, 1, 1), nn.ReLU(True),
-            nn.Conv2d(192, 128, 3), nn.MaxPool2d(3, (1, 2)), nn.ReLU(True), nn.BatchNorm2d(128),
-        )  # fmt: skip
+        self.extractor = kaggle_extractor() if size == "kaggle" else fast_extractor()
         with torch.no_grad():
             self.maps_shape = self.extractor.eval()(torch.zeros(1, 1, 64, frames)).shape[1:]
         self.hidden = Stack(
@@ -233,15 +259,6 @@ def audasc_discriminator(maps_shape: torch.Size) -> nn.Module:
 # ---------------------------------------------------------------------------------------------
 # Image networks (Tran et al. 2020, Tables S1 to S5)
 # ---------------------------------------------------------------------------------------------
-
-
-def leaky() -> nn.Module:
-    return nn.LeakyReLU(0.1, inplace=True)
-
-
-def conv(before: int, after: int, kernel: int, padding: int, stride: int = 1) -> list[nn.Module]:
-    """Convolution and batch norm, whose shift makes a bias redundant."""
-    return [nn.Conv2d(before, after, kernel, stride, padding, bias=False), nn.BatchNorm2d(after)]
 
 
 class InstanceNorm(nn.Module):
@@ -354,17 +371,59 @@ def vat(net: nn.Module, x: Tensor, logits: Tensor, radius: float) -> Tensor:
 # ---------------------------------------------------------------------------------------------
 
 
-def adam(net: nn.Module, lr: float, beta1: float = 0.5) -> torch.optim.Optimizer:
-    cuda = next(net.parameters()).is_cuda
-    rate = torch.tensor(lr, device="cuda") if cuda else lr  # a CUDA graph would freeze a number
-    return torch.optim.Adam(net.parameters(), rate, (beta1, 0.999), fused=True, capturable=cuda)
+def rate(lr: float, device: torch.device) -> Tensor | float:
+    """A learning rate that a schedule can change. A CUDA graph would freeze a plain number."""
+    return torch.tensor(lr, device=device) if device.type == "cuda" else lr
 
 
-def backward(loss: Tensor, optimizer: torch.optim.Optimizer, retain_graph: bool = False) -> None:
-    """Fresh gradients of `loss` for this optimizer's parameters, and no work for any others."""
-    optimizer.zero_grad()
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    loss.backward(inputs=parameters, retain_graph=retain_graph)
+def adam(parameters: Iterable[Tensor], lr: float, beta1: float = 0.5) -> torch.optim.Optimizer:
+    parameters = list(parameters)
+    device = parameters[0].device
+    return torch.optim.Adam(parameters, rate(lr, device), (beta1, 0.999), fused=True, capturable=device.type == "cuda")
+
+
+class Muon(torch.optim.Optimizer):
+    """Nesterov momentum with each update made nearly orthogonal (Jordan et al. 2024), for convolutions."""
+
+    def __init__(self, filters: list[Tensor], lr: float, dtype: torch.dtype) -> None:
+        super().__init__(filters, {"lr": rate(lr, filters[0].device)})
+        self.dtype = dtype
+        self.state.update({weight: {"momentum": torch.zeros_like(weight)} for weight in filters})
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        (group,) = self.param_groups
+        for weight in group["params"]:
+            direction = weight.grad.lerp(self.state[weight]["momentum"].lerp_(weight.grad, 0.1), 0.9)
+            x = F.normalize(direction.flatten(), dim=0).view(len(weight), -1).to(self.dtype)
+            for _ in range(5):  # Newton-Schulz iterations push every singular value towards 1
+                gram = x @ x.T
+                x = x.addmm(gram.addmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+            weight.sub_(weight.mul(0.05).add_(x.view(weight.shape)).mul_(group["lr"]))  # with weight decay
+
+
+def optimizers(
+    net: nn.Module, lr: float, beta1: float, muon: bool, dtype: torch.dtype
+) -> dict[str, torch.optim.Optimizer]:
+    """Adam; with `muon`, every convolution after the first gets Muon at eight times the rate."""
+    filters: list[Tensor] = [weight for weight in net.parameters() if weight.ndim == 4][1:] if muon else []
+    rest = [weight for weight in net.parameters() if all(weight is not other for other in filters)]
+    return {"adam": adam(rest, lr, beta1)} | ({"muon": Muon(filters, 8 * lr, dtype)} if muon else {})
+
+
+def schedule(these: Iterable[torch.optim.Optimizer], done: int, total: int) -> None:
+    """One cycle: up over the first twentieth of the steps, then linearly down to zero."""
+    for group in (group for optimizer in these for group in optimizer.param_groups):
+        if "peak" not in group:
+            group["peak"] = float(group["lr"])
+        lr = group["peak"] * min(1, 20 * (done + 1) / total, (1 - done / total) / 0.95)
+        group["lr"] = group["lr"].fill_(lr) if isinstance(group["lr"], Tensor) else lr
+
+
+def backward(loss: Tensor, net: nn.Module, retain_graph: bool = False) -> None:
+    """Fresh gradients of `loss` for this network's parameters, and no work for any others."""
+    net.zero_grad()
+    loss.backward(inputs=list(net.parameters()), retain_graph=retain_graph)
 
 
 class Average(nn.Module):

@@ -32,11 +32,16 @@ RELEASED = ("non_adapted_cnn.pytorch", "target_cnn.pytorch", "adapted_cnn.pt")
 
 
 def defaults(args: argparse.Namespace) -> dict[str, Any]:
-    audasc = args.method == "audasc"
+    audasc, plus = args.method == "audasc", args.recipe == "plus"
     pretrain_steps, steps = (200, 300) if args.task == "demo" else (600, 600)
     if args.task in data.DCASE:
         pretrain_steps, steps = 50_000, 165_000 if audasc else 21_000
-    return {"pretrain_steps": pretrain_steps, "steps": steps, "batch_size": 16, "lr": 1e-4 if audasc else 5e-5}
+    parts = dict.fromkeys(("augment", "muon", "schedule", "shift_bands", "imitate"), plus) | {"batch_size": 16}
+    if plus:
+        lengths = {"pretrain_steps": 4000, "steps": 400, "shift_bands": args.method != "source"}
+        return parts | lengths | {"net": "fast", "pretrain_lr": 3e-3, "lr": 1e-4, "lambda_d": 0.1, "smoothing": 0.1}
+    lengths = {"pretrain_steps": pretrain_steps, "steps": steps, "lr": 1e-4 if audasc else 5e-5}
+    return parts | lengths | {"net": "kaggle", "pretrain_lr": 1e-4, "lambda_d": 1.0, "smoothing": 0.0}
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
@@ -46,15 +51,26 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--fold", type=int, choices=range(1, 6), default=5, help="the test fold of esc10 (default: 5)")
     add("--clip", type=data.RATE, default=0.01, help="bound on the critic's weights (default: 0.01)")
     add("--n_critic", type=data.at_least(1), default=5, help="critic updates in a step (default: 5)")
-    add("--lambda_d", type=data.WEIGHT, default=1.0, help="weight of the critic's term; 0 switches it off")
+    add("--lambda_d", type=data.WEIGHT, help="weight of the critic's term; 0 switches it off")
     add("--pretrain_steps", type=data.at_least(1), help="updates on the source alone, before adaptation")
+    add("--pretrain_lr", type=data.RATE, help="learning rate of those updates")
     add("--released", nargs="?", const=RELEASED[0], choices=RELEASED,
         help="tut2018 with the authors' features, starting from this extractor of theirs")  # fmt: skip
+    add = parser.add_argument_group("parts of --recipe plus").add_argument
+    add("--net", choices=["kaggle", "fast"], help="the paper's extractor, or a small one that pools over time")
+    add("--augment", action=data.SWITCH, help="shift, stretch, equalise, low-pass, add noise, mask bands")
+    add("--muon", action=data.SWITCH, help="train the source model's convolutions with Muon")
+    add("--schedule", action=data.SWITCH, help="a one-cycle learning rate in both stages")
+    add("--smoothing", type=data.SHARE, help="label smoothing")
+    add("--shift_bands", action=data.SWITCH, help="move each device's mean spectrum to the source's")
+    add("--imitate", action=data.SWITCH, help="give half the source clips a target device's level distribution")
     args = data.parse(parser, argv, defaults)
+    if args.method == "audasc" and (args.augment or args.schedule or args.imitate):
+        parser.error("--method audasc is a baseline, and has no plus recipe")
     if args.fold != 5 and args.task != "esc10":
         parser.error("--fold is for --task esc10")
-    if args.released and (args.task != "tut2018" or args.recipe != "paper"):
-        parser.error("--released is for --task tut2018 with the paper's recipe")
+    if args.released and (args.task != "tut2018" or args.net != "kaggle"):
+        parser.error("--released is for --task tut2018 with the paper's network")
     return args
 
 
@@ -69,12 +85,8 @@ def domain_loss(logits: Tensor, n_source: int) -> Tensor:
     return F.cross_entropy(logits.float(), is_target.long())
 
 
-def band_statistics(split: data.Split) -> tuple[Tensor, Tensor, Tensor]:
-    """Each band's mean and deviation, and the covariance of the windows' mean spectra."""
-    moments = [torch.var_mean(batch.float(), 1, correction=0) for batch, _ in split.sample(20_000)]
-    variances, spectra = (torch.cat(parts) for parts in zip(*moments, strict=True))
-    covariance = spectra.T.cov(correction=0)
-    return spectra.mean(0), (variances.mean(0) + covariance.diag()).sqrt().clamp_min(0.1), covariance
+def augmented(args: argparse.Namespace, net: models.AudioNet, x: Tensor) -> Tensor:
+    return data.augment_clips(x, net.bands.mean[0], net.bands.std[0], args.net == "fast") if args.augment else x
 
 
 def load_released(net: models.AudioNet, extractor: dict[str, Tensor], classifier: dict[str, Tensor]) -> None:
@@ -91,29 +103,32 @@ def load_released(net: models.AudioNet, extractor: dict[str, Tensor], classifier
 def train_source(args: argparse.Namespace, task: data.Task, run: data.Run, dtype: torch.dtype) -> models.AudioNet:
     """Eq. 9 and 10: M_S and h, from the source alone. Cached, so all methods of a seed share them."""
     run.seed("source weights")
-    net = models.AudioNet(len(task.classes), task.source.frames or 0)
+    net = models.AudioNet(len(task.classes), task.source.frames or 0, args.net)
     if args.released:
         load_released(net, *data.released_weights(Path(args.data_dir), args.released))
         return models.place(net, run.device).eval()
-    net.bands.mean[0], net.bands.std[0], _ = band_statistics(task.source)
+    net.bands.mean[0], net.bands.std[0], _ = data.band_statistics(task.source)
     net = models.place(net, run.device)
-    best, optimizer = copy.deepcopy(net), models.adam(net, 1e-4, beta1=0.9)
+    best, optimizers = copy.deepcopy(net), models.optimizers(net, args.pretrain_lr, 0.9, args.muon, dtype)
     source = data.Sampler(task.source, run.device)
 
     key = data.digest(
         data.code_digest(__file__, models.__file__), task.source.content, task.source.starts.tolist(),
-        task.source.labels.tolist(), args.seed, args.pretrain_steps, dtype, run.device.type,
+        task.source.labels.tolist(), dtype, run.device.type, args.seed, args.pretrain_steps, args.pretrain_lr,
+        args.net, args.augment, args.muon, args.schedule, args.smoothing,
     )  # fmt: skip
     shared = Path(args.data_dir, "cache", f"source-{key}.pt")
     if run.start_from(shared):
         print("Reusing the source model of an earlier run.")
-    run.track(source_net=net, best_source_net=best, source_optimizer=optimizer)
+    run.track(source_net=net, best_source_net=best, **optimizers)
 
     def step() -> dict[str, Tensor]:
         clips, labels = source.draw(SOURCE_BATCH)
-        loss = F.cross_entropy(net(net.prepare(clips).to(dtype)), labels)
-        models.backward(loss, optimizer)
-        optimizer.step()
+        logits = net(augmented(args, net, net.prepare(clips)).to(dtype))
+        loss = F.cross_entropy(logits, labels, label_smoothing=args.smoothing)
+        models.backward(loss, net)
+        for optimizer in optimizers.values():
+            optimizer.step()
         return {"classification": loss}
 
     # The papers' tasks keep the epoch with the best source validation accuracy; others the last.
@@ -121,7 +136,9 @@ def train_source(args: argparse.Namespace, task: data.Task, run: data.Run, dtype
     splits |= {"validation": task.source_validation} if task.source_validation else {}
     epoch = math.ceil(len(task.source) / SOURCE_BATCH) if task.source_validation else None
     update = models.graphed(step, args.cuda_graphs and source.on_gpu)
-    for _ in run.steps("source", args.pretrain_steps, epoch):
+    for done in run.steps("source", args.pretrain_steps, epoch):
+        if args.schedule:
+            models.schedule(optimizers.values(), done, args.pretrain_steps)
         run.watch(update())
         if run.evaluation_due:
             record = max((row.get("validation_accuracy", 0) for row in run.progress["history"]), default=0)
@@ -133,35 +150,62 @@ def train_source(args: argparse.Namespace, task: data.Task, run: data.Run, dtype
     return best.eval()
 
 
-def match_bands(net: models.AudioNet, task: data.Task) -> None:
-    """Mezza et al. 2020: standardise each target device with its own statistics, not the source's."""
+def target_devices(task: data.Task) -> list[data.Split]:
+    """The target's clips by device. A device needs ten clips to have statistics of its own."""
     devices = [task.target[task.target.devices == name] for name in sorted(set(task.target.devices))]
-    devices = [device for device in devices if len(device) >= 10] or [task.target]
-    mean, std, covariance = map(torch.stack, zip(*map(band_statistics, [task.source, *devices]), strict=True))
-    # Released features come standardised, so the target is mapped to whatever the source has now.
-    scale = std / std[0] * net.bands.std[0].cpu()
-    offset = (mean[0] - net.bands.mean[0].cpu()) / std[0] * std
+    return [device for device in devices if len(device) >= 10] or [task.target]
+
+
+def match_bands(net: models.AudioNet, task: data.Task, shift_only: bool) -> None:
+    """Mezza et al. 2020: give each band of each target device the source's mean and deviation.
+
+    Matching the deviation amplifies noise in any band that a device removes, so plus only shifts.
+    """
+    statistics = map(data.band_statistics, [task.source, *target_devices(task)])
+    mean, std, covariance = map(torch.stack, zip(*statistics, strict=True))
+    scale, own = torch.ones_like(std) if shift_only else std / std[0], net.bands.cpu()
     bands = models.Bands(len(mean))
-    bands.mean, bands.std = mean - offset, scale
-    bands.whiten = torch.linalg.cholesky(torch.linalg.inv(covariance.mean(0) + 0.01 * torch.eye(64)))
-    net.bands, net.spec = bands.to(net.bands.mean.device), net.spec | {"devices": len(mean)}
+    bands.mean, bands.std = mean + scale * (own.mean - mean[0]), scale * own.std
+    bands.whiten = torch.linalg.cholesky(torch.linalg.inv(covariance.mean(0) + 0.01 * std[0].square().diag()))
+    net.bands, net.spec = bands.to(next(net.parameters()).device), net.spec | {"devices": len(mean)}
+
+
+def level_tables(net: models.AudioNet, task: data.Task, device: torch.device) -> Tensor:
+    """(devices, 1, 64, 1025): for source levels from -8 to 8, each device's level at the same quantile."""
+
+    def levels(split: data.Split) -> Tensor:
+        x = torch.cat([net.prepare(batch.to(device)) for batch in split.random_batches(16, 32)])
+        return x.transpose(0, 2).flatten(1).sort().values
+
+    source = levels(task.source)
+    quantiles = torch.searchsorted(source, torch.linspace(-8, 8, 1025, device=device).repeat(64, 1)) / source.shape[1]
+    targets = map(levels, target_devices(task))
+    return torch.stack([target.gather(1, (quantiles * (target.shape[1] - 1)).long()) for target in targets])[:, None]
+
+
+def imitate(x: Tensor, tables: Tensor) -> Tensor:
+    """Histogram matching: half the clips take on the noise floor and range of a random target device."""
+    chosen = tables[torch.randint(len(tables), (len(x),), device=x.device)]
+    return torch.where(data.uniform(x, 0, 1) < 0.5, chosen.gather(3, (64 * x + 512.5).long().clamp(0, 1024)), x)
 
 
 @torch.no_grad()
-def source_maps(net: models.AudioNet, task: data.Task, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """M_S(x_S) for every source window. M_S is fixed, so the critic never needs to run it again."""
-    batches = task.source.random_batches(2048, 32)  # 65,536 windows at most
-    return torch.cat([net.extractor(net.prepare(batch.to(device)).to(dtype)) for batch in batches])
+def source_maps(args: argparse.Namespace, run: data.Run, net: models.AudioNet, dtype: torch.dtype) -> Tensor:
+    """M_S(x_S) for up to 65,536 source windows. M_S is fixed, so the critic never runs it again."""
+    copies = 4 if args.augment else 1
+    clips = (net.prepare(batch.to(run.device)) for batch in run.task.source.random_batches(2048 // copies, 32))
+    return torch.cat([net.extractor(augmented(args, net, x).to(dtype)) for x in clips for _ in range(copies)])
 
 
 def adapt_wgan(args: argparse.Namespace, run: data.Run, net: models.AudioNet, dtype: torch.dtype) -> None:
     """Algorithm 1. `net` arrives as M_S and h (line 1), and its extractor becomes M_T."""
     task, device, m = run.task, run.device, args.batch_size
     source, target = data.Sampler(task.source, device), data.Sampler(task.target, device)
-    z_source = source_maps(net, task, device, dtype).flatten(1)
+    z_source = source_maps(args, run, net, dtype).flatten(1)
+    tables = level_tables(net, task, device) if args.imitate else None
     critic = models.place(models.critic(net.maps_shape), device)
     optimizer, critic_optimizer = (
-        torch.optim.RMSprop(part.parameters(), args.lr, foreach=True, capturable=device.type == "cuda")
+        torch.optim.RMSprop(part.parameters(), models.rate(args.lr, device), foreach=True, capturable=z_source.is_cuda)
         for part in (net.extractor, critic)
     )
     run.track(net=net, optimizer=optimizer, critic=critic, critic_optimizer=critic_optimizer)
@@ -169,11 +213,12 @@ def adapt_wgan(args: argparse.Namespace, run: data.Run, net: models.AudioNet, dt
     def update_critic(times: int) -> dict[str, Tensor]:
         """Lines 3 to 9. M_T does not change meanwhile, so all its batches go through it at once."""
         z_s = z_source[torch.randint(len(z_source), (times, m), device=device)]  # line 4
-        with torch.no_grad():  # line 5
-            z_t = net.extractor.eval()(net.prepare(target.draw(times * m)[0]).to(dtype)).flatten(1)
+        x_t = augmented(args, net, net.prepare(target.draw(times * m)[0]))  # line 5
+        with torch.no_grad():
+            z_t = net.extractor.eval()(x_t.to(dtype)).flatten(1)
         for batch in torch.cat([z_s, z_t.view_as(z_s)], 1):
             loss = wasserstein_loss(*critic(batch).chunk(2))
-            models.backward(loss, critic_optimizer)  # line 6
+            models.backward(loss, critic)  # line 6
             critic_optimizer.step()  # line 7
             for weight in critic.parameters():
                 weight.detach().clamp_(-args.clip, args.clip)  # line 8
@@ -182,19 +227,22 @@ def adapt_wgan(args: argparse.Namespace, run: data.Run, net: models.AudioNet, dt
     def step() -> dict[str, Tensor]:
         log = update_critic(args.n_critic)
         clips, labels = source.draw(m)  # line 10
-        x = net.prepare(torch.cat([clips, target.draw(m)[0]]))  # line 11
-        z_s, z_t = net.extractor.train()(x.to(dtype)).flatten(1).chunk(2)
+        x_s = net.prepare(clips) if tables is None else imitate(net.prepare(clips), tables)
+        x_t = net.prepare(target.draw(m)[0])  # line 11
+        z_s, z_t = net.extractor.train()(augmented(args, net, torch.cat([x_s, x_t])).to(dtype)).flatten(1).chunk(2)
+        logits = net.output(net.hidden(z_s)).float()
         log["critic"] = critic(z_t).float().mean()
-        log["classification"] = F.cross_entropy(net.output(net.hidden(z_s)).float(), labels)
-        models.backward(args.lambda_d * log["critic"] + log["classification"], optimizer)  # line 12, Eq. 14
+        log["classification"] = F.cross_entropy(logits, labels, label_smoothing=args.smoothing)
+        models.backward(args.lambda_d * log["critic"] + log["classification"], net.extractor)  # line 12, Eq. 14
         optimizer.step()  # line 13
         return log
 
-    graphs = args.cuda_graphs and source.on_gpu and target.on_gpu
     for _ in run.steps("critic warm-up", CRITIC_WARM_UP):
         run.watch(update_critic(1))
-    update = models.graphed(step, graphs)
-    for _ in run.steps("adapt", args.steps):
+    update = models.graphed(step, args.cuda_graphs and source.on_gpu and target.on_gpu)
+    for done in run.steps("adapt", args.steps):
+        if args.schedule:
+            models.schedule([optimizer], done, args.steps)
         run.watch(update())
         if run.evaluation_due:
             run.log(models.evaluate(net, task.probe()))
@@ -205,9 +253,11 @@ def adapt_audasc(args: argparse.Namespace, run: data.Run, net: models.AudioNet, 
     task, device = run.task, run.device
     source, target = data.Sampler(task.source, device), data.Sampler(task.target, device)
     n_source = round(args.batch_size * 10 / 16)
-    z_source = source_maps(net, task, device, dtype)
+    z_source = source_maps(args, run, net, dtype)
     discriminator = models.place(models.audasc_discriminator(net.maps_shape), device)
-    optimizer, discriminator_optimizer = (models.adam(part, args.lr, 0.9) for part in (net.extractor, discriminator))
+    optimizer, discriminator_optimizer = (
+        models.adam(part.parameters(), args.lr, 0.9) for part in (net.extractor, discriminator)
+    )
     run.track(net=net, optimizer=optimizer, discriminator=discriminator, discriminator_optimizer=discriminator_optimizer)
 
     def step(with_discriminator: bool) -> dict[str, Tensor]:
@@ -220,9 +270,9 @@ def adapt_audasc(args: argparse.Namespace, run: data.Run, net: models.AudioNet, 
             "domain": domain_loss(logits[n_source:], len(z_t)),  # the target, labelled as source
             "classification": F.cross_entropy(net.output(net.hidden(z_s.flatten(1))).float(), labels),
         }
-        models.backward(args.lambda_d * log["domain"] + 10 * log["classification"], optimizer, with_discriminator)
+        models.backward(args.lambda_d * log["domain"] + 10 * log["classification"], net.extractor, with_discriminator)
         if with_discriminator:
-            models.backward(log["discriminator"], discriminator_optimizer)
+            models.backward(log["discriminator"], discriminator)
             discriminator_optimizer.step()
         optimizer.step()
         return log
@@ -239,21 +289,21 @@ def train(args: argparse.Namespace, task: data.Task, run: data.Run) -> None:
     dtype = models.set_up(run.device, args.precision)
     net = copy.deepcopy(train_source(args, task, run, dtype))
     before = models.evaluate(net, task.scored())
-    if args.method == "bands":
-        match_bands(net, task)
+    if args.method == "bands" or args.shift_bands:
+        match_bands(net, task, args.shift_bands)
     run.seed("adaptation weights")
     if args.method == "wgan":
         adapt_wgan(args, run, net, dtype)
     if args.method == "audasc":
         adapt_audasc(args, run, net, dtype)
-    after = before if args.method == "source" else models.evaluate(net, task.scored())
+    after = before if args.method == "source" and not args.shift_bands else models.evaluate(net, task.scored())
     run.finish(models.export(net), after, before)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
     task = data.load_task(args, "audio")
-    with data.Run("wgan_asc.py", args, task, extendable=True) as run:
+    with data.Run("wgan_asc.py", args, task, extendable=not args.schedule) as run:
         if not run.finished:
             train(args, task, run)
 
