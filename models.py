@@ -33,9 +33,9 @@ def set_up(device: torch.device, precision: str) -> torch.dtype:
     """Tune the process for `device` and return the dtype that batches should have."""
     if platform.libc_ver()[0] == "glibc":
         # By default glibc hands every freed activation back to the kernel and faults it in again.
-        trim_threshold, mmap_threshold = -1, -3
+        trim_threshold, mmap_max = -1, -4
         ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 28)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
     if device.type == "cuda":
         torch.cuda.set_device(device.index or 0)
         torch.backends.cudnn.benchmark = True
