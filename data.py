@@ -457,7 +457,7 @@ def read_image(path: Path) -> np.ndarray:
             peak = np.asarray(image).max()
             if not (np.asarray(image).min() >= -0.01 and peak <= 65535):
                 raise ValueError("its values are outside 0..1, 0..255 and 0..65535")
-            white = 65535 if image.mode[0] == "I" or peak > 256 else 255 if peak > 1.01 else 1
+            white = 65535 if image.mode.startswith("I;16") or peak > 256 else 255 if peak > 1.01 else 1
             grey = np.asarray(image, np.float32) * (255 / white)
             image = Image.fromarray(grey.round().clip(0, 255).astype(np.uint8))
         if image.has_transparency_data:
@@ -686,6 +686,7 @@ def read_list(path: Path, kind: str, labelled: bool) -> list[Entry]:
 
     device_column = column("device", "source_label")
     label_column = column("label", "scene_label", "class", "category", "labels", "class_name", "target")
+    width = len(header) if labelled and label_column is not None else sys.maxsize
     if label_column is None and labelled:
         used = {i for _, row in rows[first:] for i, cell in enumerate(row) if cell}
         others = sorted(used - {file_column, device_column})
@@ -703,7 +704,11 @@ def read_list(path: Path, kind: str, labelled: bool) -> list[Entry]:
             continue
         match = DCASE_DEVICE.search(name)
         entry = Entry(locate(name), nfc(label) if labelled else "", nfc(device) or (match[1] if match else ""))
-        if not os.path.isfile(entry.path):
+        if any("\n" in cell for cell in row) and text.count('"') % 2:
+            problems.append(f"line {line}: a quote is never closed")
+        elif any(row[width:]):
+            problems.append(f"line {line}: it has more cells than the header; quote a cell that holds a separator")
+        elif not os.path.isfile(entry.path):
             problems.append(f"line {line}: {entry.path} does not exist" if name else f"line {line}: no file")
         elif labelled and not label:
             problems.append(f"line {line}: {name} has no label")
@@ -712,6 +717,8 @@ def read_list(path: Path, kind: str, labelled: bool) -> list[Entry]:
     if problems:
         more = [f"and {len(problems) - 50} more"] if len(problems) > 50 else []
         raise InputError(listing(f"{path} has {len(problems)} bad row(s)", problems[:50] + more))
+    if not entries:
+        raise InputError(f"{path} lists no {kind} files.")
     return sorted(entries.values(), key=lambda entry: [nfc(part) for part in entry.path.parts])
 
 
@@ -768,7 +775,9 @@ def own_task(args: argparse.Namespace, kind: str) -> Task:
     splits["target"] = splits["target"].tagged(devices=devices, frames=frames)
     known = set(devices)
     for flag in splits.keys() - {"target"}:
-        named = [e.device or next((p for p in map(nfc, e.path.parts[::-1]) if p in known), "") for e in found[flag]]
+        above = Path(getattr(args, flag)).absolute().parent  # folders further up say nothing of a device
+        inside = [(e.device, *Path(os.path.relpath(e.path, above)).parts[::-1]) for e in found[flag]]
+        named = [device or next((p for p in map(nfc, parts) if p in known), "") for device, *parts in inside]
         labels = [number[entry.label] for entry in found[flag]]
         splits[flag] = splits[flag].tagged(labels, named if flag == "target_test" else None, frames)
     fingerprints = {
@@ -1109,7 +1118,11 @@ def images(name: str, root: Path, train: bool) -> Split:
     if name == "digits":
         import scipy.io
 
-        mat = scipy.io.loadmat(by_hand(root / f"synth_{part}_32x32.mat", f"SynthDigits.zip at {GANIN}"))
+        path = by_hand(root / f"synth_{part}_32x32.mat", f"SynthDigits.zip at {GANIN}")
+        try:
+            mat = scipy.io.loadmat(path)
+        except Exception:  # a damaged file raises every type there is
+            raise InputError(f"{path} is damaged. Replace it from SynthDigits.zip at {GANIN}") from None
         return Split.of(torch.from_numpy(mat["X"]).permute(3, 0, 1, 2)).tagged(mat["y"][:, 0].astype(int))
     if name in ("plain", "painted"):
         items = [(name, n) for n in (range(1000, 6000) if train else range(1000))]
