@@ -357,6 +357,34 @@ def uniform(batch: Tensor, low: float, high: float) -> Tensor:
     return batch.new_empty(len(batch), 1, 1, 1).uniform_(low, high)
 
 
+def augment_images(x: Tensor, recolour: float) -> Tensor:
+    """Warp images (n, 3, 32, 32) in [-1, 1], and give a share `recolour` of them a random look."""
+    n, device = len(x), x.device
+
+    def field(side: int, channels: int = 3) -> Tensor:
+        """Smooth noise, of a random strength for each image."""
+        coarse = uniform(x, -1, 1) * torch.randn(n, channels, side, side, device=device)
+        return F.interpolate(coarse, 32, mode="bilinear", align_corners=True)
+
+    def contrast(images: Tensor) -> Tensor:
+        return images.square().mean((1, 2, 3), keepdim=True).sqrt() + 1e-3
+
+    warp = torch.eye(2, 3, device=device) + 0.1 * torch.randn(n, 2, 3, device=device)
+    grid = F.affine_grid(warp * uniform(x, -0.15, 0.15)[:, 0].exp(), list(x.shape), align_corners=False)
+    x = F.grid_sample(x, grid, "nearest", "border", align_corners=False)  # nearest keeps faint edges sharp
+
+    # RandConv (Xu et al. 2021): a random 3 x 3 colour filter for each image, at a random contrast.
+    filters = torch.randn(3 * n, 3, 3, 3, device=device) / 6
+    filters[..., 1, 1] += torch.randn(3 * n, 3, device=device)
+    y = F.conv2d(F.pad(x, (1, 1, 1, 1), "replicate").reshape(1, 3 * n, 34, 34), filters, groups=n).view(x.shape)
+    y = y - y.mean((2, 3), keepdim=True)
+    y = y * (contrast(x - x.mean((1, 2, 3), keepdim=True)) / contrast(y) * uniform(x, -1.1, 0.3).exp())
+    y = y * (1 + 1.5 * field(4))  # uneven light, which may invert a part of the image
+    clutter = 0.6 * field(4) + 0.3 * field(12, 1) + 0.2 * uniform(x, -1, 1) * torch.randn_like(y)
+    y = (y + contrast(y) * clutter + x.new_empty(n, 3, 1, 1).uniform_(-0.3, 0.3)).clamp(-1, 1)
+    return torch.where(uniform(x, 0, 1) < recolour, y, x).contiguous(memory_format=torch.channels_last)
+
+
 def augment_clips(x: Tensor, mean: Tensor, std: Tensor, crop: bool) -> Tensor:
     """Clips (n, 1, 64, frames), standardised by `mean` and `std`, as if through random devices."""
     n, frames, device = len(x), x.shape[3], x.device

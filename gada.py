@@ -12,7 +12,6 @@ Defaults depend on the task, method and recipe; docs/gada.md lists them.
 """
 
 import argparse
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,6 +31,7 @@ TABLE_S6 = {
     "cifar-stl": (0.0, 0.0, 0.0, 1.0, 1e-3),
     "stl-cifar": (0.0, 0.0, 0.1, 1.0, 1e-3),
 }
+RAMP_STEPS = 300  # the consistency loss comes in slowly, because the first predictions are poor
 
 
 def defaults(args: argparse.Namespace) -> dict[str, Any]:
@@ -44,23 +44,29 @@ def defaults(args: argparse.Namespace) -> dict[str, Any]:
         "dann": (lambda_d or 0.01, 0.0, 0.0, 0.0),
         "source": (0.0, 0.0, 0.0, 0.0),
     }[args.method]
-    net = args.net or ("large" if objects else "small")
-    return dict(zip(("lambda_d", "lambda_s", "lambda_t", "lambda_u"), weights, strict=True)) | {
+    plus = args.recipe == "plus"
+    settings: dict[str, Any] = {
         "net": "large" if objects else "small",
         "lr": lr,
         "batch_size": 64,
         "steps": {"demo": 300, "own": 2000}.get(args.task, 200_000),
         "instance_norm": "svhn" in args.task,
-        # 15 epochs of STL, or 100 of CIFAR
-        "pretrain_steps": 0 if net != "large" else 70_313 if args.task == "stl-cifar" else 1055,
-    }
+        "lambda_c": 0.0,
+    } | dict.fromkeys(("augment", "whiten", "muon", "schedule"), plus)
+    if plus:  # the same for every task
+        settings |= {"net": "fast", "lr": 3e-3, "steps": 6000, "instance_norm": False}
+        settings["lambda_c"] = float(args.method != "source")
+        weights = (0.0, 0.0, 0.0, 0.0) if args.method == "gada" else weights
+    pretraining = 70_313 if args.task == "stl-cifar" else 1055  # 100 epochs of CIFAR, or 15 of STL
+    settings["pretrain_steps"] = pretraining if (args.net or settings["net"]) == "large" else 0
+    return settings | dict(zip(("lambda_d", "lambda_s", "lambda_t", "lambda_u"), weights, strict=True))
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = data.flags(__doc__, ["demo", *TABLE_S6, "mnist-usps", "usps-mnist"])
     add = parser.add_argument_group("method").add_argument
     add("--method", choices=["gada", "vada", "dann", "source"], default="gada", help="sets the loss weights")
-    add("--net", choices=["small", "large"], help="the classifier of Table S1, and its generator")
+    add("--net", choices=["small", "large", "fast"], help="a classifier of Table S1, or that of --recipe plus")
     add("--lambda_d", type=data.WEIGHT, help="weight of the domain loss")
     add("--lambda_s", type=data.WEIGHT, help="weight of VAT on the source")
     add("--lambda_t", type=data.WEIGHT, help="weight of entropy and VAT on the target")
@@ -70,6 +76,13 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--radius", type=data.RATE, default=3.5, help="L2 norm of the VAT perturbation (default: 3.5)")
     add("--instance_norm", action=data.SWITCH, help="standardise each channel of each image")
     add("--pretrain_steps", type=data.at_least(0), help="DCGAN updates of the generator before adaptation")
+    add = parser.add_argument_group("parts of --recipe plus").add_argument
+    add("--augment", action=data.SWITCH, help="random warps, colour filters, lighting and noise")
+    add("--lambda_c", type=data.WEIGHT, help="weight of the consistency loss on the target")
+    add("--threshold", type=data.SHARE, default=0.9, help="for that loss, relative to the source's confidence")
+    add("--whiten", action=data.SWITCH, help="decorrelate the colours of each image")
+    add("--muon", action=data.SWITCH, help="train the convolutions with Muon")
+    add("--schedule", action=data.SWITCH, help="a one-cycle learning rate")
     return data.parse(parser, argv, defaults)
 
 
@@ -88,6 +101,16 @@ def feature_matching(real: Tensor, generated: Tensor) -> Tensor:
     return F.mse_loss(generated.float().mean(0), real.detach().float().mean(0))
 
 
+def consistency_loss(augmented: Tensor, clean: Tensor, source: Tensor, threshold: float) -> Tensor:
+    """Augmented target images learn the confident predictions on their clean copies.
+
+    Confident means relative to the source batch, as in AdaMatch (Berthelot et al. 2022).
+    """
+    confidence, guesses = clean.detach().softmax(1).max(1)
+    confident = confidence >= threshold * source.detach().softmax(1).amax(1).mean()
+    return (F.cross_entropy(augmented, guesses, reduction="none") * confident).mean()
+
+
 def latent(count: int, device: torch.device) -> Tensor:
     return torch.empty(count, 100, device=device).uniform_(-1, 1)
 
@@ -98,7 +121,10 @@ def pretrain_generator(
     """Supplement S2: a DCGAN on the target images."""
     target = data.Sampler(run.task.target, run.device)
     judge = models.place(models.image_discriminator(), run.device)
-    generator_optimizer, judge_optimizer = models.adam(generator.parameters(), 1e-4), models.adam(judge.parameters(), 1e-3)
+    generator_optimizer, judge_optimizer = (
+        models.adam(generator.parameters(), 1e-4),
+        models.adam(judge.parameters(), 1e-3),
+    )
     run.track(judge=judge, pretrain_optimizer=generator_optimizer, judge_optimizer=judge_optimizer)
 
     def step() -> dict[str, Tensor]:
@@ -122,13 +148,15 @@ def pretrain_generator(
 def train(args: argparse.Namespace, task: data.Task, run: data.Run) -> None:
     device, dtype = run.device, models.set_up(run.device, args.precision)
     source, target = data.Sampler(task.source, device), data.Sampler(task.target, device)
-    adapts = bool(args.lambda_d or args.lambda_t or args.lambda_u)
+    paper_losses = bool(args.lambda_d or args.lambda_t or args.lambda_u)
+    adapts = paper_losses or args.lambda_c > 0
     domain_tap, matching_tap = ("logits", "maps") if args.task == "svhn-mnist" else ("maps", "hidden")
 
     run.seed("weights")
-    net = models.place(models.ImageNet(len(task.classes), args.net, args.instance_norm), device)
-    average, optimizer = models.Average(net), models.adam(net.parameters(), args.lr)
-    run.track(net=net, average=average, optimizer=optimizer)
+    net = models.place(models.ImageNet(len(task.classes), args.net, args.instance_norm, args.whiten), device)
+    average = models.Average(net)
+    optimizers = models.optimizers(net, args.lr, 0.9 if args.schedule else 0.5, args.muon, dtype)
+    run.track(net=net, average=average, **optimizers)
     if args.lambda_d:
         discriminator = models.place(models.domain_discriminator(net.widths[domain_tap]), device)
         discriminator_optimizer = models.adam(discriminator.parameters(), args.lr)
@@ -140,14 +168,23 @@ def train(args: argparse.Namespace, task: data.Task, run: data.Run) -> None:
         if args.pretrain_steps:
             pretrain_generator(args, run, net, generator, dtype)
 
+    def augmented(x: Tensor, recolour: float) -> Tensor:
+        return (data.augment_images(x, recolour) if args.augment else x).to(dtype)
+
     def step() -> dict[str, Tensor]:
         """Algorithm 1. One pass each of source, target and generated images feeds all three updates."""
         images, labels = source.draw(args.batch_size)
-        x_s = net.prepare(images).to(dtype)
-        s = net.taps(x_s)
+        x_s = augmented(net.prepare(images), recolour=0.8)
         if adapts:
-            x_t = net.prepare(target.draw(args.batch_size)[0]).to(dtype)
-            t = net.taps(x_t)
+            clean = net.prepare(target.draw(args.batch_size)[0])
+            x_t = clean.to(dtype)
+            with torch.set_grad_enabled(paper_losses):
+                t = net.taps(x_t)
+        if args.lambda_c:  # plus: source and augmented target images share a pass, and its batch norm
+            both = net.taps(torch.cat([x_s, augmented(clean, recolour=0.3)]))
+            s, c = models.Taps(*(tap[: len(x_s)] for tap in both)), both.logits[len(x_s) :]
+        else:
+            s = net.taps(x_s)
 
         # 1. The classifier. The paper maximises with mixed signs; every term here is minimised.
         log = {"classification": F.cross_entropy(s.logits, labels)}  # Eq. 1
@@ -169,6 +206,10 @@ def train(args: argparse.Namespace, task: data.Task, run: data.Run) -> None:
         if args.lambda_t and args.entropy:
             log["entropy"] = models.entropy(t.logits)
             loss = loss + args.lambda_t * log["entropy"]
+        if args.lambda_c:
+            log["consistency"] = consistency_loss(c, t.logits, s.logits, args.threshold)
+            ramp = (average.updates / RAMP_STEPS).clamp_max(1)
+            loss = loss + args.lambda_c * ramp * log["consistency"]
         models.backward(loss, net, retain_graph=bool(args.lambda_d or args.lambda_u))
 
         # 2. The domain discriminator.
@@ -183,7 +224,8 @@ def train(args: argparse.Namespace, task: data.Task, run: data.Run) -> None:
             models.backward(log["feature_matching"], generator)
             generator_optimizer.step()
 
-        optimizer.step()  # last, because block 3 differentiates through the classifier's weights
+        for optimizer in optimizers.values():  # last, because block 3 differentiates through the classifier
+            optimizer.step()
         average.update(net)
         return log
 
@@ -192,7 +234,9 @@ def train(args: argparse.Namespace, task: data.Task, run: data.Run) -> None:
         return models.recalibrate(average.net, (task.target if adapts else task.source).random_batches(8, 256))
 
     update = models.graphed(step, args.cuda_graphs and source.on_gpu and target.on_gpu)
-    for _ in run.steps("adapt", args.steps):
+    for done in run.steps("adapt", args.steps):
+        if args.schedule:
+            models.schedule(optimizers.values(), done, args.steps)
         run.watch(update())
         if run.evaluation_due:
             run.log(models.evaluate(averaged(), task.probe()))
@@ -205,7 +249,7 @@ def train(args: argparse.Namespace, task: data.Task, run: data.Run) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
     task = data.load_task(args, "image")
-    with data.Run("gada.py", args, task, extendable=True) as run:
+    with data.Run("gada.py", args, task, extendable=not args.schedule) as run:
         if not run.finished:
             train(args, task, run)
 

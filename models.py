@@ -267,16 +267,46 @@ class InstanceNorm(nn.Module):
         return ((x - mean) * torch.rsqrt(variance + 1e-6)).to(x.dtype)
 
 
-class ImageNet(Classifier):
-    """Table S1. The logit of class K+1 is fixed at 0, so there are K outputs."""
+class Whiten(nn.Module):
+    """Decorrelates each image's colours (instance whitening), so that a faint hue counts as much as a bright one."""
 
-    def __init__(self, classes: int, size: str = "small", instance_norm: bool = False) -> None:
+    def forward(self, x: Tensor) -> Tensor:
+        red, green, blue = (x.float() - x.float().mean((2, 3), keepdim=True)).contiguous().unbind(1)
+        done: list[Tensor] = []
+        for channel in ((red + green + blue) / 3**0.5, (red - blue) / 2**0.5, (red + blue - 2 * green) / 6**0.5):
+            for other in done:  # Gram-Schmidt, brightness first
+                channel = channel - other * (channel * other).mean((1, 2), keepdim=True)
+            done.append(channel * torch.rsqrt(channel.square().mean((1, 2), keepdim=True) + 1e-3))
+        return torch.stack(done, 3).permute(0, 3, 1, 2).to(x.dtype)
+
+
+class Abs(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.abs()
+
+
+class ImageNet(Classifier):
+    """Table S1, or the plus recipe's fast network. The logit of class K+1 is fixed at 0, so there are K outputs."""
+
+    def __init__(self, classes: int, size: str = "small", instance_norm: bool = False, whiten: bool = False) -> None:
         super().__init__()
-        self.spec = {"kind": "image", "classes": classes, "size": size, "instance_norm": instance_norm}
+        self.spec = {"kind": "image", "classes": classes, "size": size}
+        self.spec |= {"instance_norm": instance_norm, "whiten": whiten}
+        layers: list[nn.Module] = [Whiten() if whiten else InstanceNorm() if instance_norm else nn.Identity()]
+        if size == "fast":
+            # The absolute value makes light on dark and dark on light the same from the start.
+            layers += [nn.Conv2d(3, 16, 3, padding=1, bias=False), Abs(), nn.BatchNorm2d(16)]
+            for before, after, kernel in ((16, 48, 4), (48, 96, 3), (96, 192, 3)):
+                layers += [*conv(before, after, kernel, 1, stride=2), nn.ReLU(True)]
+                layers += [*conv(after, after, 3, 1), nn.ReLU(True)]
+            self.extractor, self.hidden = Stack(*layers, nn.AvgPool2d(4)), nn.Identity()
+            self.output = Stack(nn.Linear(192, classes))
+            self.widths = {"maps": 192, "hidden": 192, "logits": classes}
+            return
         a, b, k, width = {"small": (32, 64, 3, 500), "large": (96, 192, 5, 2048)}[size]
         # The table has leaky ReLU before the pooling. The two commute, and this order touches less data.
         self.extractor = Stack(
-            InstanceNorm() if instance_norm else nn.Identity(),
+            *layers,
             *conv(3, a, 3, 1), leaky(), *conv(a, a, 3, 1), leaky(), *conv(a, a, 5, 0),
             nn.MaxPool2d(2), leaky(), Noise(),
             *conv(a, b, k, k // 2), leaky(), *conv(b, b, k, k // 2), leaky(), *conv(b, b, 5, 0),

@@ -33,7 +33,7 @@ RELEASED = ("non_adapted_cnn.pytorch", "target_cnn.pytorch", "adapted_cnn.pt")
 
 def defaults(args: argparse.Namespace) -> dict[str, Any]:
     audasc, plus = args.method == "audasc", args.recipe == "plus"
-    pretrain_steps, steps = (200, 300) if args.task == "demo" else (600, 600)
+    pretrain_steps, steps = (200, 300) if args.task == "demo" else (400, 400)
     if args.task in data.DCASE:
         pretrain_steps, steps = 50_000, 165_000 if audasc else 21_000
     parts = dict.fromkeys(("augment", "muon", "schedule", "shift_bands", "imitate"), plus) | {"batch_size": 16}
@@ -95,7 +95,9 @@ def load_released(net: models.AudioNet, extractor: dict[str, Tensor], classifier
     for name, layer in zip(names.split(), layers, strict=True):
         own, state = layer.state_dict(), extractor | classifier
         try:  # the files are older than batch norm's counter
-            layer.load_state_dict({k: v if k == "num_batches_tracked" else state[f"{name}.{k}"] for k, v in own.items()})
+            layer.load_state_dict(
+                {k: v if k == "num_batches_tracked" else state[f"{name}.{k}"] for k, v in own.items()}
+            )
         except (KeyError, RuntimeError):
             raise data.InputError(f"the released weights have no layer '{name}' of the expected shape") from None
 
@@ -258,7 +260,9 @@ def adapt_audasc(args: argparse.Namespace, run: data.Run, net: models.AudioNet, 
     optimizer, discriminator_optimizer = (
         models.adam(part.parameters(), args.lr, 0.9) for part in (net.extractor, discriminator)
     )
-    run.track(net=net, optimizer=optimizer, discriminator=discriminator, discriminator_optimizer=discriminator_optimizer)
+    run.track(
+        net=net, optimizer=optimizer, discriminator=discriminator, discriminator_optimizer=discriminator_optimizer
+    )
 
     def step(with_discriminator: bool) -> dict[str, Tensor]:
         clips, labels = source.draw(n_source)

@@ -32,7 +32,9 @@ class Wasserstein(nn.Module):
         ).eval()  # fmt: skip
         width = self.m_s(torch.zeros(1, 1, 64, frames)).shape[1]
         self.m_t = copy.deepcopy(self.m_s)
-        self.h = nn.Sequential(nn.Linear(width, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, classes))
+        self.h = nn.Sequential(
+            nn.Linear(width, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, classes)
+        )
         self.h.requires_grad_(False)
         self.h_d = nn.Sequential(nn.Linear(width, 256), nn.ReLU(), nn.Linear(256, 1))
         self.optimizer = torch.optim.RMSprop(self.m_t.parameters(), lr)
@@ -139,7 +141,9 @@ class Gada(nn.Module):
         self.average = copy.deepcopy(self.f)
         width = 4800 if large else 1600
         self.d = nn.Sequential(nn.Linear(width, 500), nn.ReLU(), nn.Linear(500, 100), nn.ReLU(), nn.Linear(100, 1))
-        self.optimizers = [torch.optim.Adam(net.parameters(), lr, (0.5, 0.999)) for net in (self.f, self.d, self.generator)]
+        self.optimizers = [
+            torch.optim.Adam(net.parameters(), lr, (0.5, 0.999)) for net in (self.f, self.d, self.generator)
+        ]
 
     def step(self, source: DrawLabelled, target: Draw, z: Draw, lambda_s: float = 0, lambda_u: float = 1) -> None:
         f, d = self.f, self.d

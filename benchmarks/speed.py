@@ -1,7 +1,7 @@
 """Time a step of each real script beside plain.py, on generated files, and print a table.
 
-    python benchmarks/speed.py                  # a few minutes on two cores; keep the machine idle
-    python benchmarks/speed.py --device cuda --precisions auto
+python benchmarks/speed.py                  # a few minutes on two cores; keep the machine idle
+python benchmarks/speed.py --device cuda --precisions auto
 """
 
 import argparse
@@ -42,8 +42,13 @@ def main() -> None:
             plain = python("benchmarks/plain.py", work, *shared)
             for precision in args.precisions:
                 out = Path(scratch, work, precision)
-                ours = python(script, *inputs, *flags, *shared, "--precision", precision, "--eval_every", steps, "--out", out)
-                theirs, step = float(plain.output), 1 / json.loads((out / "result.json").read_text())["steps_per_second"]
+                ours = python(
+                    script, *inputs, *flags, *shared, "--precision", precision, "--eval_every", steps, "--out", out
+                )
+                theirs, step = (
+                    float(plain.output),
+                    1 / json.loads((out / "result.json").read_text())["steps_per_second"],
+                )
                 cells = f"{1000 * theirs:.1f} | {1000 * step:.1f} | {theirs / step:.1f} | {plain.gigabytes:.1f}"
                 print(f"| {work} | {precision} | {cells} | {ours.gigabytes:.1f} |", flush=True)
 
