@@ -252,6 +252,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     with data.Run("gada.py", args, task, extendable=not args.schedule) as run:
         if not run.finished:
             train(args, task, run)
+    if args.method != "source":
+        print("For the unadapted figures, add --method source (and change any --out).")
 
 
 if __name__ == "__main__":
