@@ -638,8 +638,8 @@ def is_media(name: str, kind: str) -> bool:
 
 
 def nfc(text: str) -> str:
-    """macOS and Linux spell accented names differently."""
-    return unicodedata.normalize("NFC", text)
+    """macOS and Linux spell accented names differently, and an old zip leaves names that are not UTF-8."""
+    return unicodedata.normalize("NFC", text).encode(errors="backslashreplace").decode()
 
 
 def is_clutter(name: str) -> bool:
@@ -663,7 +663,8 @@ def find_files(folder: Path, kind: str) -> list[Path]:
             return path.is_file() and read_file(path, kind) is not None
         return False
 
-    found, skipped = [], []
+    found: list[Path] = []
+    skipped: list[Path] = []
     for path in walk(folder):
         wanted = is_media(path.name, kind) or (not path.suffix and opens(path))
         (found if wanted else skipped).append(path)
@@ -966,6 +967,11 @@ def simulate(samples: np.ndarray, response: np.ndarray | None, seed: Sequence[in
     return log_mel([samples + 1e-4 * np.random.default_rng(seed).standard_normal(len(samples), np.float32)])
 
 
+def domains(split: Split, chosen: np.ndarray) -> tuple[Split, Split]:
+    """The chosen clips of device a, and those of the other devices."""
+    return split[chosen & (split.devices == "a")], split[chosen & (split.devices != "a")]
+
+
 def esc10_files(root: Path) -> tuple[list[Path], dict[str, Path]]:
     """The clips and the microphone responses, downloaded if need be."""
     folder, responses = root / "ESC-10", {}
@@ -1006,14 +1012,13 @@ def esc10(root: Path, fold: int, validation_seed: int | None) -> Task:
     everything = cached(root, "audio", items, record, [*clips, *responses.values()]).tagged(
         [folders.index(clip.parent.name) for _, clip in items], [device for device, _ in items], 216
     )
-    folds, source = np.array([int(clip.name[0]) for _, clip in items]), everything.devices == "a"
+    folds = np.array([int(clip.name[0]) for _, clip in items])
     train, test = folds != fold, folds == fold
     if validation_seed is not None:  # successive seeds validate on each training fold in turn
         test = folds == np.unique(folds[train])[validation_seed % 4]
         train &= ~test
     classes = [name.split(" - ")[-1] for name in folders]
-    parts = [everything[part & domain] for part in (train, test) for domain in (source, ~source)]
-    return Task("esc10", classes, *parts)
+    return Task("esc10", classes, *domains(everything, train), *domains(everything, test))
 
 
 def demo_scenes(root: Path) -> Task:
@@ -1038,8 +1043,8 @@ def demo_scenes(root: Path) -> Task:
     everything = cached(root, "audio", items, record, []).tagged(
         [n % len(classes) for _, n in items], [device for device, _ in items], MIN_FRAMES
     )
-    test, source = np.array([n < 90 for _, n in items]), everything.devices == "a"
-    return Task("demo", classes, *(everything[part & domain] for part in (~test, test) for domain in (source, ~source)))
+    test = np.array([n < 90 for _, n in items])
+    return Task("demo", classes, *domains(everything, ~test), *domains(everything, test))
 
 
 class TensorUnpickler(pickle.Unpickler):
@@ -1161,9 +1166,9 @@ def images(name: str, root: Path, train: bool) -> Split:
 def image_task(name: str, root: Path) -> Task:
     if name == "demo":
         print("demo: synthetic digits, drawn from fonts in two styles.")
-    domains = ["plain", "painted"] if name == "demo" else name.split("-")
-    splits = [images(domain, root, train) for train in (True, False) for domain in domains]
-    return Task(name, OBJECTS if "stl" in domains else list("0123456789"), *splits)
+    source, target = ("plain", "painted") if name == "demo" else name.split("-")
+    train, test = ((images(source, root, part), images(target, root, part)) for part in (True, False))
+    return Task(name, OBJECTS if "stl" in name else list("0123456789"), *train, *test)
 
 
 @functools.cache
@@ -1203,7 +1208,7 @@ def demo_digit(item: tuple[str, int]) -> np.ndarray:
 def scores(splits: Mapping[str, Split], outputs: Outputs) -> dict[str, Any]:
     """Accuracies where there are labels, and the figures that need none."""
     row: dict[str, Any] = {}
-    by_device = {}
+    by_device: dict[str, float] = {}
     for name, output in outputs.items():
         confidence, predicted = output["probabilities"].max(1)
         if name == "target":
