@@ -9,7 +9,6 @@ read are named on standard error and make the exit status 1; the others are stil
 import argparse
 import contextlib
 import copy
-import itertools
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -22,6 +21,7 @@ import data
 import models
 
 HEADER = b"path,label,confidence"
+BATCH_BYTES = 1 << 25  # of features: about 100 minutes of audio
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
@@ -55,6 +55,18 @@ def find_groups(place: Path, kind: str, classes: Sequence[str]) -> Iterator[list
 def read(files: Sequence[Path], preprocessing: dict[str, Any]) -> Iterator[tuple[Path, Any]]:
     """Each file with its rows, or with the error that reading it gave."""
     return zip(files, data.in_threads(lambda file: data.read_file(file, preprocessing["kind"]), files), strict=True)
+
+
+def batches(stream: Iterator[tuple[Path, Any]]) -> Iterator[list[tuple[Path, Any]]]:
+    """128 files at a time, or fewer if they are long."""
+    batch, size = [], 0
+    for file, rows in stream:
+        batch.append((file, rows))
+        size += getattr(rows, "nbytes", 0)
+        if len(batch) == 128 or size >= BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    yield batch
 
 
 def for_device(net: models.AudioNet, files: Sequence[Path], preprocessing: dict[str, Any]) -> models.AudioNet:
@@ -104,8 +116,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             model = net
             if args.new_devices and isinstance(net, models.AudioNet) and net.spec["devices"] > 1 and len(files) >= 20:
                 model = for_device(net, files, preprocessing)
-            stream = read(files, preprocessing)
-            while batch := list(itertools.islice(stream, 128)):
+            for batch in batches(read(files, preprocessing)):
                 good = [(str(file), rows) for file, rows in batch if isinstance(rows, np.ndarray)]
                 for _, error in batch:
                     if isinstance(error, data.InputError):
