@@ -212,6 +212,19 @@ def test_the_image_demo_is_announced_and_validation_leaves_its_test_split_alone(
     assert not set(validating.target.starts.tolist()) & set(validating.target_test.starts.tolist())
 
 
+def test_the_audio_demo_is_announced_and_keeps_its_devices_and_splits_apart(monkeypatch, capsys):
+    def placeholders(root, kind, items, make, files):
+        assert make(items[0]).shape[0] >= data.MIN_FRAMES
+        return data.Split.of(torch.zeros(len(items), 64))
+
+    monkeypatch.setattr(data, "cached", placeholders)
+    task = load(wgan_asc)
+    splits = task.source, task.source_test, task.target, task.target_test
+    assert "synthetic" in capsys.readouterr().out
+    assert [set(split.devices) for split in splits] == [{"a"}, {"a"}, {"b", "c"}, {"b", "c"}]
+    assert len({start for split in splits for start in split.starts.tolist()}) == sum(map(len, splits))
+
+
 # DCASE
 
 

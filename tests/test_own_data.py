@@ -94,6 +94,16 @@ def test_accents_match_however_they_are_composed():
     assert load("gada").target_test.labels.tolist() == [0, 0, 1, 1, 2, 2]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_names_that_are_not_utf_8():
+    make_folders(HERE, "audio")
+    for old, new in ((b"source/bell", b"source/caf\xe9"), (b"target/phone", b"target/t\xe9l")):
+        os.rename(old, new)
+    run = train("wgan_asc", *own(HERE)[:4], "--method", "source")
+    assert result(run)["classes"][0].encode().startswith(b"caf")
+    assert b"target/t\xe9l/0.wav," in (run / "predictions.csv").read_bytes()
+
+
 @pytest.mark.parametrize(("seconds", "frames"), [(0.1, 187), (5, 216), (25, 431)])
 def test_the_window_follows_the_sources_usual_length(seconds, frames):
     for label in range(2):

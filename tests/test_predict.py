@@ -83,12 +83,15 @@ def test_a_long_recording_is_the_mean_of_all_its_windows(trained):
     np.testing.assert_allclose(probabilities(predictions(trained("wgan_asc"), "long.wav"))[0], each.mean(0), atol=1e-5)
 
 
-def test_many_files_are_streamed_in_order(trained, monkeypatch):
+@pytest.mark.parametrize(("room", "expected"), [(1 << 25, [128, 128, 14]), (90 * 3072, [90] * 3)])
+def test_many_files_are_streamed_in_order(room, expected, trained, monkeypatch):
+    run = trained("gada", "plus")
+    monkeypatch.setattr(predict, "BATCH_BYTES", room)
     files, sizes, infer = [write(f"new/{n:03}.png", n % 3) for n in range(270)], [], models.infer
     monkeypatch.setattr(models, "infer", lambda net, examples: sizes.append(len(examples)) or infer(net, examples))
-    table = predictions(trained("gada"), "new")
+    table = predictions(run, "new")
     assert [row["path"] for row in table] == list(map(str, files))
-    assert max(sizes) < 270
+    assert sizes == expected
     np.testing.assert_allclose(probabilities(table), np.tile(probabilities(table[:3]), (90, 1)), atol=1e-5)
 
 
