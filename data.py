@@ -59,6 +59,8 @@ class InputError(Exception):
 
 @contextlib.contextmanager
 def clean_errors() -> Iterator[None]:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # class names may be in any script
     try:
         yield
     except (InputError, OSError) as error:
@@ -130,7 +132,7 @@ def flags(description: str | None, tasks: Sequence[str] = ()) -> argparse.Argume
     add("--data_dir", metavar="DIR", default="datasets", help="downloads and the feature cache")
     add("--device", default="auto", help="cpu, cuda, cuda:N or mps; default: the best available")
     add("--precision", choices=["auto", "fp32", "bf16"], default="auto", help="auto: bf16 where native")
-    add("--cuda_graphs", action=SWITCH, default=True, help="replay each step as one graph on a GPU")
+    add("--cuda_graphs", action=SWITCH, default=False, help="replay each step as one CUDA graph (experimental)")
     add("--eval_every", type=at_least(1), metavar="STEPS", help="default: a tenth of the run")
     add("--save_every", type=WEIGHT, default=20, metavar="SECONDS", help="between checkpoints (default: 20)")
     return parser
@@ -398,7 +400,6 @@ def augment_clips(x: Tensor, mean: Tensor, std: Tensor, crop: bool) -> Tensor:
     x = x + (0.5 * curve + uniform(x, -1, 1) - low_pass)  # equaliser, gain, and a lost top end
     x = torch.logaddexp(x, mean.mean() + uniform(x, -5, 1) + 0.2 * torch.randn_like(x[0]))  # a noise floor
     return (x - mean) * (((band - uniform(x, 0, BANDS)).abs() > uniform(x, 0, 8)) / std)  # a band mask
-
 
 
 # ---------------------------------------------------------------------------------------------
@@ -883,16 +884,13 @@ ESC10_COMMIT = "553c8f1743b9dba6b282e1323c3ca8fa76923448"
 ESC10_URL = f"https://github.com/karolpiczak/ESC-10/archive/{ESC10_COMMIT}.zip"
 ESC10_DIGEST = "6fe56b669a297793"  # of the clips' md5s: GitHub does not promise stable archives
 MICIRP_URL = (
-    "https://raw.githubusercontent.com/fschmid56/cpjku_dcase23/"
-    "2e20abaa64264f227c50696e5a43d4c706543ff4/datasets/dirs"
+    "https://raw.githubusercontent.com/fschmid56/cpjku_dcase23/2e20abaa64264f227c50696e5a43d4c706543ff4/datasets/dirs"
 )
 MICROPHONES = {
     "b": ("IR_Shure510C.wav", "c1770b0c91a96d279cfa3434e286ebb0"),
     "c": ("GEC_bigdynamic.wav", "e9a840ef8f3ee2be070b47c4f5ada53b"),
 }
-SCENES = (
-    "airport bus metro metro_station park public_square shopping_mall street_pedestrian street_traffic tram"
-)
+SCENES = "airport bus metro metro_station park public_square shopping_mall street_pedestrian street_traffic tram"
 # Folder, Zenodo record, gigabytes, and the md5s of meta.zip, audio.1.zip, audio.2.zip and so on.
 DCASE = {
     "tut2018": ("TUT-urban-acoustic-scenes-2018-mobile-development", 1228235, 11.3, """

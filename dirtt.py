@@ -60,6 +60,12 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
 def load_task(args: argparse.Namespace) -> data.Task:
     config = data.load(Path(args.init, "config.json"))
     places = {name: getattr(args, name) for name in data.LOCATIONS}
+    if gone := [
+        places[flag] for flag in ("source", "target", "target_test") if places[flag] and not Path(places[flag]).exists()
+    ]:
+        raise data.InputError(
+            f"{gone[0]} is gone. Run the first stage's command again with its new place and --out {args.init}"
+        )
     task = data.load_task(argparse.Namespace(**args.first_stage, **places), config["kind"])
     for flag, fingerprint in task.fingerprints.items():
         if fingerprint != config["inputs"][flag]:

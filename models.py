@@ -292,7 +292,8 @@ class ImageNet(Classifier):
         super().__init__()
         self.spec = {"kind": "image", "classes": classes, "size": size}
         self.spec |= {"instance_norm": instance_norm, "whiten": whiten}
-        layers: list[nn.Module] = [Whiten() if whiten else InstanceNorm() if instance_norm else nn.Identity()]
+        layers: list[nn.Module] = [InstanceNorm() if instance_norm else nn.Identity()]
+        layers = [nn.Sequential(*layers, Whiten())] if whiten else layers
         if size == "fast":
             # The absolute value makes light on dark and dark on light the same from the start.
             layers += [nn.Conv2d(3, 16, 3, padding=1, bias=False), Abs(), nn.BatchNorm2d(16)]
@@ -415,7 +416,7 @@ def adam(parameters: Iterable[Tensor], lr: float, beta1: float = 0.5) -> torch.o
 class Muon(torch.optim.Optimizer):
     """Nesterov momentum with each update made nearly orthogonal (Jordan et al. 2024), for convolutions."""
 
-    def __init__(self, filters: list[Tensor], lr: float, dtype: torch.dtype) -> None:
+    def __init__(self, filters: list[nn.Parameter], lr: float, dtype: torch.dtype) -> None:
         super().__init__(filters, {"lr": rate(lr, filters[0].device)})
         self.dtype = dtype
         self.state.update({weight: {"momentum": torch.zeros_like(weight)} for weight in filters})
@@ -436,7 +437,7 @@ def optimizers(
     net: nn.Module, lr: float, beta1: float, muon: bool, dtype: torch.dtype
 ) -> dict[str, torch.optim.Optimizer]:
     """Adam; with `muon`, every convolution after the first gets Muon at eight times the rate."""
-    filters: list[Tensor] = [weight for weight in net.parameters() if weight.ndim == 4][1:] if muon else []
+    filters = [weight for weight in net.parameters() if muon and weight.ndim == 4][1:]
     rest = [weight for weight in net.parameters() if all(weight is not other for other in filters)]
     return {"adam": adam(rest, lr, beta1)} | ({"muon": Muon(filters, 8 * lr, dtype)} if muon else {})
 
@@ -511,7 +512,7 @@ def infer(net: Classifier, examples: Examples) -> dict[str, Tensor]:
     training, device = net.training, next(net.parameters()).device
     total = torch.zeros(len(examples), net.spec["classes"])
     shown = torch.arange(0, len(examples), math.ceil(len(examples) / 1000))
-    features = {}
+    features: dict[int, Tensor] = {}
     net.eval()
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         for batch, owner in examples:

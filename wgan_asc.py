@@ -21,7 +21,7 @@ from typing import Any
 import filelock
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 import data
 import models

@@ -16,7 +16,7 @@ from pathlib import Path
 from measure import ROOT, noise_files, python
 
 sys.path.insert(0, str(ROOT))
-import data  # noqa: E402
+import data
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -37,8 +37,8 @@ def front_end(scratch: Path) -> None:
     def with_librosa(files: list[Path]) -> None:
         for file in files:
             samples, rate = librosa.load(file, sr=44100)
-            options = {"n_fft": 2048, "hop_length": 1024, "window": "hamming", "pad_mode": "reflect", "power": 1}
-            np.log(librosa.feature.melspectrogram(y=samples, sr=rate, n_mels=64, htk=True, **options) + 1e-5)
+            spectrum = librosa.stft(samples, n_fft=2048, hop_length=1024, window="hamming", pad_mode="reflect")
+            np.log(librosa.feature.melspectrogram(S=np.abs(spectrum), sr=rate, n_mels=64, htk=True) + 1e-5)
 
     files = sorted(noise_files(scratch / "audio200", 200, 10).glob("*/*.wav"))
     with_librosa(files[:2])  # neither side pays for its imports

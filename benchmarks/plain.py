@@ -40,9 +40,8 @@ class Wasserstein(nn.Module):
         self.optimizer = torch.optim.RMSprop(self.m_t.parameters(), lr)
         self.critic_optimizer = torch.optim.RMSprop(self.h_d.parameters(), lr)
 
-    def step(self, source: DrawLabelled, target: Draw, critic_sees_training_mode: bool = True) -> None:
-        self.m_t.train(critic_sees_training_mode)
-        for _ in range(5):
+    def update_critic(self, source: DrawLabelled, target: Draw, times: int) -> None:
+        for _ in range(times):
             with torch.no_grad():
                 z_s, z_t = self.m_s(source()[0]), self.m_t(target())
             self.critic_optimizer.zero_grad()
@@ -50,6 +49,10 @@ class Wasserstein(nn.Module):
             self.critic_optimizer.step()
             for weight in self.h_d.parameters():
                 weight.data.clamp_(-0.01, 0.01)
+
+    def step(self, source: DrawLabelled, target: Draw, critic_sees_training_mode: bool = True) -> None:
+        self.m_t.train(critic_sees_training_mode)
+        self.update_critic(source, target, times=5)
         x_s, y = source()
         z_s, z_t = self.m_t.train()(torch.cat([x_s, target()])).chunk(2)
         self.optimizer.zero_grad()

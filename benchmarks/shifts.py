@@ -18,7 +18,7 @@ from measure import ROOT
 from PIL import Image, ImageFilter
 
 sys.path.insert(0, str(ROOT))
-import data  # noqa: E402
+import data
 
 rng = np.random.default_rng(0)
 

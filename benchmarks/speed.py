@@ -12,7 +12,7 @@ from pathlib import Path
 from measure import noise_files, python
 
 # Script, its flags, the length of a clip in seconds, and steps on a CPU.
-WORK = {
+WORK: dict[str, tuple[str, list[object], int, int]] = {
     "audio431": ("wgan_asc.py", ["--pretrain_steps", 1], 10, 12),
     "audio216": ("wgan_asc.py", ["--pretrain_steps", 1], 5, 20),
     "gada": ("gada.py", [], 0, 12),
@@ -34,7 +34,7 @@ def main() -> None:
             script, flags, seconds, steps = WORK[work]
             steps = steps if args.device == "cpu" else 100
             files = noise_files(Path(scratch, f"files{seconds}"), 40, seconds)
-            inputs = ["--source", files, "--target", files, "--data_dir", scratch]
+            inputs: list[object] = ["--source", files, "--target", files, "--data_dir", scratch]
             if script == "dirtt.py":
                 python("gada.py", *inputs, "--steps", 1, "--device", args.device, "--out", Path(scratch, "parent"))
                 inputs = ["--init", Path(scratch, "parent")]
