@@ -26,6 +26,8 @@ from sklearn.manifold import TSNE
 import data
 
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#56B4E9", "#CC79A7", "#000000")  # Okabe and Ito's
+# Paul Tol's muted scheme and black, so that ten classes have a colour each.
+CLASS_COLOURS = "#332288 #88CCEE #44AA99 #117733 #999933 #DDCC77 #CC6677 #882255 #AA4499 #000000"
 MARKERS, DASHES = "os^DvPX*<>phd8H", ("-", "--", ":", "-.")
 STYLE: dict[Any, Any] = {
     "font.size": 8, "axes.titlesize": 9, "legend.frameon": False, "pdf.fonttype": 42, "savefig.dpi": 200,
@@ -155,7 +157,7 @@ def tsne(panels: dict[str, Splits], classes: Sequence[str]) -> Figure:
     legend_columns = math.ceil(len(classes) / 15) if len(classes) <= 30 else 0
     figure = Figure((2.3 * len(panels) + 1.3 * max(1, legend_columns), 4.9))
     axes = figure.subplots(2, len(panels), squeeze=False)
-    looks = [{"color": COLOURS[k % 7], "marker": MARKERS[k % 15]} for k in range(len(classes))]
+    looks = [{"color": CLASS_COLOURS.split()[k % 10], "marker": MARKERS[k % 11]} for k in range(len(classes))]
     domains = {"Source": {"color": COLOURS[0], "marker": "o"}, "Target": {"color": COLOURS[1], "marker": "^"}}
     for (top, bottom), (title, splits) in zip(axes.T, panels.items(), strict=True):
         points, labels, is_target = embed(splits)
