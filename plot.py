@@ -157,11 +157,16 @@ def tsne(panels: dict[str, Splits], classes: Sequence[str]) -> Figure:
     legend_columns = math.ceil(len(classes) / 15) if len(classes) <= 30 else 0
     figure = Figure((2.3 * len(panels) + 1.3 * max(1, legend_columns), 4.9))
     axes = figure.subplots(2, len(panels), squeeze=False)
-    looks = [{"color": CLASS_COLOURS.split()[k % 10], "marker": MARKERS[k % 11]} for k in range(len(classes))]
-    domains = {"Source": {"color": COLOURS[0], "marker": "o"}, "Target": {"color": COLOURS[1], "marker": "^"}}
+    looks: list[Any] = [
+        {"color": CLASS_COLOURS.split()[k % 10], "marker": MARKERS[k % 11]} for k in range(len(classes))
+    ]
+    domains: dict[str, Any] = {
+        "Source": {"color": COLOURS[0], "marker": "o"},
+        "Target": {"color": COLOURS[1], "marker": "^"},
+    }
     for (top, bottom), (title, splits) in zip(axes.T, panels.items(), strict=True):
         points, labels, is_target = embed(splits)
-        size = {"s": float(np.clip(4000 / len(points), 6, 24)), "linewidths": 0, "alpha": 0.75}
+        size: dict[str, Any] = {"s": float(np.clip(4000 / len(points), 6, 24)), "linewidths": 0, "alpha": 0.75}
         for k, look in enumerate(looks):
             top.scatter(*points[labels == k].T, **look, **size)
         for k, look in enumerate(domains.values()):
@@ -172,7 +177,10 @@ def tsne(panels: dict[str, Splits], classes: Sequence[str]) -> Figure:
         ax.spines[:].set(visible=True, color="0.75")
     axes[0, 0].set_ylabel("By class" + ("" if "target_test" in splits else " (predicted on the target)"))
     axes[1, 0].set_ylabel("By domain")
-    keys = [(axes[0, -1], looks, map(short, classes), legend_columns), (axes[1, -1], domains.values(), domains, 1)]
+    keys: list[Any] = [
+        (axes[0, -1], looks, map(short, classes), legend_columns),
+        (axes[1, -1], domains.values(), domains, 1),
+    ]
     for ax, styles, names, columns in keys:
         if columns:
             handles = [Line2D([], [], linestyle="", markersize=4.5, **look) for look in styles]
@@ -229,7 +237,11 @@ def comparison(variants: Sequence[Sequence[Run]]) -> Figure:
         lines = [series(run, name) for run in repeats]
         steps, first = lines[0][0], repeats[0]
         values = np.array([values for their_steps, values in lines if their_steps == steps])
-        look = {"color": COLOURS[k % 7], "linestyle": DASHES[k // 7 % 4], "label": textwrap.fill(first.title, 40)}
+        look: dict[str, Any] = {
+            "color": COLOURS[k % 7],
+            "linestyle": DASHES[k // 7 % 4],
+            "label": textwrap.fill(first.title, 40),
+        }
         if steps:
             x = np.array(steps) + first.first["steps"] * first.refined
             ax.plot(x, values.mean(0), marker=MARKERS[k % 15], markersize=3, linewidth=1.2, **look)

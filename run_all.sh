@@ -197,7 +197,9 @@ publish() {
     done
   done
   "$python" "$here/report.py" "${folders[@]}" --out "$report" --budget "$budget" || status=1
-  if [ "${#done_[@]}" -gt 0 ]; then "$python" "$here/plot.py" "${folders[@]}" --out "$report" || status=1; fi
+  if [ "${#done_[@]}" -gt 0 ]; then  # one folder is given twice, so that a lone run too is filed under its task
+    "$python" "$here/plot.py" "${folders[@]}" "${folders[0]}" --out "$report" || status=1
+  fi
   if [[ -n $results && ${#done_[@]} -gt 0 ]]; then
     for name in "${done_[@]}"; do
       mkdir -p "$here/results/runs/$name" && cp "$out/$name"/{result.json,metrics.jsonl} "$here/results/runs/$name" || status=1
