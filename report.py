@@ -129,7 +129,7 @@ def bare(variant: str) -> str:
 
 def shared(settings: dict[str, Any]) -> dict[str, Any]:
     """The settings that averaged runs must share, flattened."""
-    flat = {name: bare(value) if name == "method" else value for name, value in settings.items()}
+    flat: dict[str, Any] = {name: bare(value) if name == "method" else value for name, value in settings.items()}
     parent = shared(flat.pop("first_stage")) if "first_stage" in flat else {}
     return {k: v for k, v in flat.items() if k not in ("seed", "fold")} | {f"first {k}": v for k, v in parent.items()}
 
