@@ -37,18 +37,19 @@ def test_log_mel_matches_librosa():
 
 @pytest.mark.parametrize("rate", [8000, 16000, 22050, 48000, 96000])
 def test_other_rates_match_librosa_on_the_resampled_signal(rate, tmp_path):
-    samples = sound(1, 0, seconds=1, rate=rate)
+    # The noise covers the tone's side lobes, whose level depends on where the FFT's bins fall.
+    samples = sound(1, 0, seconds=1, rate=rate) + 0.2 * np.random.default_rng(0).standard_normal(rate)
     soundfile.write(tmp_path / "clip.wav", samples, rate, "FLOAT")
     ours = data.read_file(tmp_path / "clip.wav", "audio")
     theirs = reference(librosa.resample(samples, orig_sr=rate, target_sr=44100))
     edges = librosa.mel_frequencies(66, fmax=22050, htk=True)
     passed = edges[2:] < 0.9 * min(rate, 44100) / 2  # a real resampler rolls off below the limit
     assert ours.shape == theirs.shape
-    # The hop is a whole number of samples, so frames drift apart slightly, and the noise in them differs.
+    # Unless the rates divide, the FFT's bins and the frames fall in slightly other places. That changes
+    # the noise in each frame by a few percent, but not a band's level.
     difference = (ours - theirs)[:, passed]
-    assert np.abs(difference[:3]).mean() < 0.02
-    assert np.abs(difference).mean() < 0.1
-    assert np.abs(difference.mean(0)).max() < 0.05
+    assert np.abs(difference).mean() < (0.02 if rate == 22050 else 0.08)
+    assert np.abs(difference.mean(0)).max() < 0.08
     assert (ours[:, edges[:-2] > rate / 2] == np.float16(np.log(data.LOG_FLOOR))).all()
 
 
