@@ -93,7 +93,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
     saved = data.load(args.run if args.run.is_file() else data.finished(args.run) / "model.pt")
     if not (preprocessing := saved.get("preprocessing")):
-        raise data.InputError(f"{args.run} has no model for files. (One trained on released features takes only those.)")
+        raise data.InputError(
+            f"{args.run} has no model for files. (One trained on released features takes only those.)"
+        )
     if args.out and args.out.exists() and not args.out.is_file():  # the finished CSV would take its place
         raise data.InputError(f"--out {args.out} is not a plain file. Name one, or drop --out for standard output.")
     if args.out and args.out.is_file() and args.out.stat().st_size:
