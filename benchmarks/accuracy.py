@@ -31,20 +31,23 @@ def main() -> None:
     parser.add_argument("start", help="an image task, or a finished run of wgan_asc.py --method source")
     parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--data_dir", default="datasets")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
-    audio, cpu = Path(args.start).is_dir(), torch.device("cpu")
+    audio, device = Path(args.start).is_dir(), torch.device(args.device)
     settings = data.load(Path(args.start, "config.json"))["settings"] if audio else {"task": args.start, "validate": 0}
     task = data.load_task(argparse.Namespace(**settings, data_dir=args.data_dir), "audio" if audio else "image")
-    torch.manual_seed(0)
+    torch.manual_seed(args.seed)
     net = models.restore(data.load(Path(args.start, "model.pt"))) if audio else models.ImageNet(len(task.classes))
-    samplers = data.Sampler(task.source, cpu), data.Sampler(task.target, cpu)
+    net.to(device)
+    samplers = data.Sampler(task.source, device), data.Sampler(task.target, device)
 
     def draw(domain: int = 0) -> tuple[Tensor, Tensor]:
         batch, labels = samplers[domain].draw(16 if audio else 64)
         return net.prepare(batch).contiguous(), labels
 
     if audio:
-        wasserstein = plain.Wasserstein(net.spec["frames"], len(task.classes))
+        wasserstein = plain.Wasserstein(net.spec["frames"], len(task.classes)).to(device)
         copy_weights(net.extractor, wasserstein.m_s, wasserstein.m_t)
         copy_weights(nn.Sequential(net.hidden, net.output), wasserstein.h)
         wasserstein.m_t.train()
@@ -53,9 +56,9 @@ def main() -> None:
             wasserstein.step(draw, lambda: draw(1)[0])
         copy_weights(wasserstein.m_t, net.extractor)
     else:
-        gada, average = plain.Gada(classes=len(task.classes)), models.Average(net)
+        gada, average = plain.Gada(classes=len(task.classes)).to(device), models.Average(net)
         for _ in data.progress("plain", args.steps, iterable=range(args.steps)):
-            gada.step(draw, lambda: draw(1)[0], lambda: torch.rand(64, 100) * 2 - 1)
+            gada.step(draw, lambda: draw(1)[0], lambda: torch.rand(64, 100, device=device) * 2 - 1)
             average.update(gada.f)
         net = models.recalibrate(average.net, task.target.random_batches(8, 256))
     scores = data.scores(task.scored(), models.evaluate(net, task.scored()))

@@ -20,8 +20,6 @@ from PIL import Image, ImageFilter
 sys.path.insert(0, str(ROOT))
 import data
 
-rng = np.random.default_rng(0)
-
 
 def new(path: Path) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -30,6 +28,7 @@ def new(path: Path) -> Path:
 
 def sounds(root: Path, out: Path) -> None:
     """Folds 1 to 4 of ESC-10 are the source and, through each device, the target. Fold 5 is the test."""
+    rng = np.random.default_rng(0)
     names = {"foster": "IR_FosterDynamicDF1.wav", "lomo": "IR_Lomo52A5M.wav"}
     responses = {device: soundfile.read(root / "micirp" / name)[0] for device, name in names.items()}
     for k, folder in enumerate(sorted(path for path in (root / "ESC-10").iterdir() if path.is_dir())):
@@ -64,7 +63,7 @@ def photos(root: Path, out: Path) -> None:
 
 def digits(root: Path, out: Path) -> None:
     """10,000 MNIST digits against MNIST-M in which each odd digit is ten times rarer, in the test too."""
-    mnist = data.images("mnist", root, train=True)
+    rng, mnist = np.random.default_rng(0), data.images("mnist", root, train=True)
     for n in range(10_000):
         Image.fromarray(mnist.rows[n].numpy()).save(new(out / "digits" / str(int(mnist.labels[n])) / f"{n}.png"))
     for part, name, rows in (("train", "target", slice(10_000, 30_000)), ("test", "test", slice(None))):

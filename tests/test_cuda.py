@@ -110,6 +110,7 @@ def test_a_model_trained_on_a_gpu_predicts_alike_on_both(script, recipe, folders
 
 @pytest.mark.parametrize("script, flags", [("wgan_asc", ["--method", "audasc"]), ("gada", ["--net", "large"])])
 def test_the_other_graphed_steps_run(script, flags, folders):
-    run = train(script, *own(folders[script]), *flags, "--pretrain_steps", 6, "--steps", 45, "--device", "cuda")
+    flags = [*flags, "--pretrain_steps", 6, "--steps", 45, "--device", "cuda", "--cuda_graphs"]
+    run = train(script, *own(folders[script]), *flags)
     assert result(run)["steps"] == 45
     assert data.all_finite(checkpoint(run)["states"])
