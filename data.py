@@ -421,7 +421,7 @@ def front_end(rate: int) -> tuple[np.ndarray, int, Any]:
     """Window, FFT size and mel filters.
 
     At other rates than 44.1 kHz the window keeps its duration and the filters their frequencies,
-    which gives the features of an ideal resampler without running one.
+    which gives nearly the features of the resampled file without running a resampler.
     """
     import scipy.fft
     import scipy.sparse
@@ -465,12 +465,29 @@ def read_audio(path: Path) -> np.ndarray:
             yield np.einsum("ij->i", block) / file.channels
 
     with soundfile.SoundFile(os.fsencode(path) if os.name == "posix" else path) as file:
+        if file.frames >= 1 << 62:  # as when FLAC is written to a pipe
+            raise ValueError("its header does not give its length, so it needs re-encoding")
         if file.frames > MAX_HOURS * 3600 * file.samplerate:
             raise ValueError(f"its header says that it is longer than the limit of {MAX_HOURS} hours")
         blocks = mono(file)
         if (first := next(blocks, None)) is None:
             raise ValueError("it has no samples")
         return log_mel(itertools.chain([first], blocks), file.samplerate)
+
+
+def to_8_bits(image: Image.Image) -> Image.Image:
+    """A 16-bit, 32-bit or float image, which Pillow would clip at 255. Filters may overshoot a range a little."""
+    values = np.asarray(image, np.float32)
+    low, peak = values.min(), values.max()
+    white = 65535 if image.mode.startswith("I;16") or peak > 1.25 * 255 else 255 if peak > 1.25 else 1
+    if not (low >= -0.25 * white and peak <= 1.25 * white):
+        raise ValueError("its values are outside 0..1, 0..255 and 0..65535")
+    if white > 1 and 0 < peak < white / 16:
+        raise ValueError(
+            f"its values run from {low:g} to {peak:g}, which would be nearly black on a scale to {white}."
+            " Data of 12 bits or fewer needs rescaling to the full range"
+        )
+    return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
 
 
 def read_image(path: Path) -> np.ndarray:
@@ -481,14 +498,7 @@ def read_image(path: Path) -> np.ndarray:
             raise ValueError(f"{file.width} x {file.height} is past the limit of {MAX_PIXELS:,} pixels")
         file.draft(None, (256, 256))  # JPEG can skip the detail that 32 x 32 cannot show
         ImageOps.exif_transpose(file, in_place=True)
-        image: Image.Image = file
-        if image.mode[0] in "IF":  # Pillow's conversion would clip these at 255
-            peak = np.asarray(image).max()
-            if not (np.asarray(image).min() >= -0.01 and peak <= 65535):
-                raise ValueError("its values are outside 0..1, 0..255 and 0..65535")
-            white = 65535 if image.mode.startswith("I;16") or peak > 256 else 255 if peak > 1.01 else 1
-            grey = np.asarray(image, np.float32) * (255 / white)
-            image = Image.fromarray(grey.round().clip(0, 255).astype(np.uint8))
+        image = to_8_bits(file) if file.mode[0] in "IF" else file
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return np.asarray(image.convert("RGB").resize((32, 32), Image.Resampling.BILINEAR))[None]
@@ -615,7 +625,13 @@ UNSUPPORTED = {
     "audio": {".m4a", ".aac", ".wma", ".amr", ".3gp", ".mp4", ".webm", ".ape", ".wv", ".alac", ".ac3"},
     "image": {".heic", ".heif", ".jxl", ".svg", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".dcm", ".exr"},
 }
+LABEL_COLUMNS = ("label", "scene_label", "class", "category", "labels", "class_name", "target")
+DEVICE_COLUMNS = ("device", "source_label")
 DCASE_DEVICE = re.compile(r"[a-z_]+-[a-z]+(?:-\d+){2,3}-([abc]|s\d+)\.wav")
+
+
+class NoFiles(InputError):
+    """A text file that names no recording or image."""
 
 
 class Entry(NamedTuple):
@@ -656,18 +672,19 @@ def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
                 yield from walk(path, (*above, folder.resolve())) if entry.is_dir() else [path]
 
 
+def opens(path: Path, kind: str) -> bool:
+    """Whether a file is of this kind, whatever its name."""
+    with contextlib.suppress(InputError):
+        return os.path.isfile(path) and read_file(path, kind) is not None
+    return False
+
+
 def find_files(folder: Path, kind: str) -> list[Path]:
     """The files of this kind below `folder`. Says what else it saw."""
-
-    def opens(path: Path) -> bool:
-        with contextlib.suppress(InputError):
-            return path.is_file() and read_file(path, kind) is not None
-        return False
-
     found: list[Path] = []
     skipped: list[Path] = []
     for path in walk(folder):
-        wanted = is_media(path.name, kind) or (not path.suffix and opens(path))
+        wanted = is_media(path.name, kind) or (not path.suffix and opens(path, kind))
         (found if wanted else skipped).append(path)
     if not found:
         other, script = ("image", "gada.py") if kind == "audio" else ("audio", "wgan_asc.py")
@@ -696,26 +713,32 @@ def read_list(path: Path, kind: str, labelled: bool) -> list[Entry]:
         spellings = [base / unicodedata.normalize(form, cell.replace("\\", "/")) for form in ("NFC", "NFD")]
         return next((file for file in [base / cell, *spellings] if os.path.isfile(file)), base / cell)
 
+    def is_file(cell: str) -> bool:
+        return is_media(cell, kind) or opens(locate(cell), kind)
+
     def fit(delimiter: str) -> tuple[int, int, int]:
         rows = list(itertools.islice(table(delimiter), 50))
-        cells = [cell for row in rows for cell in row if is_media(cell, kind)]
+        cells = [cell for row in rows for cell in row if is_file(cell)]
         return sum(os.path.isfile(locate(cell)) for cell in cells), len(cells), sum(map(len, rows))
 
     try:
         rows = [(line, row) for line, row in enumerate(table(max("\t,;", key=fit)), 1) if any(row)]
     except csv.Error as error:
         raise InputError(f"{path} is not a CSV or TSV list: {error}") from None
-    first = next((i for i, (_, row) in enumerate(rows) if any(is_media(cell, kind) for cell in row)), None)
+    first = next((i for i, (_, row) in enumerate(rows) if any(map(is_file, row))), None)
     if first is None:
-        raise InputError(f"{path} lists no {kind} files.")
-    cells, header = rows[first][1], [cell.lower() for cell in rows[first - 1][1]] if first else []
-    file_column = next(i for i, cell in enumerate(cells) if is_media(cell, kind))
+        raise NoFiles(f"{path} lists no {kind} files.")
+    cells, above = rows[first][1], [[cell.lower() for cell in row] for _, row in rows[:first]]
+    file_column = next(i for i, cell in enumerate(cells) if is_file(cell))
+    # The header is the last row above the files that names a column. Every row below it must be a file.
+    headed = (i + 1 for i, row in enumerate(above) if {*row} & {*LABEL_COLUMNS, *DEVICE_COLUMNS})
+    first = max(headed, default=first)
+    header = above[first - 1] if first else []
 
     def column(*names: str) -> int | None:
         return next((header.index(name) for name in names if name in header), None)
 
-    device_column = column("device", "source_label")
-    label_column = column("label", "scene_label", "class", "category", "labels", "class_name", "target")
+    device_column, label_column = column(*DEVICE_COLUMNS), column(*LABEL_COLUMNS)
     width = len(header) if labelled and label_column is not None else sys.maxsize
     if label_column is None and labelled:
         used = {i for _, row in rows[first:] for i, cell in enumerate(row) if cell}
@@ -748,7 +771,7 @@ def read_list(path: Path, kind: str, labelled: bool) -> list[Entry]:
         more = [f"and {len(problems) - 50} more"] if len(problems) > 50 else []
         raise InputError(listing(f"{path} has {len(problems)} bad row(s)", problems[:50] + more))
     if not entries:
-        raise InputError(f"{path} lists no {kind} files.")
+        raise NoFiles(f"{path} lists no {kind} files.")
     return sorted(entries.values(), key=lambda entry: [nfc(part) for part in entry.path.parts])
 
 
@@ -770,11 +793,15 @@ def find_entries(place: Path, kind: str, labelled: bool) -> list[Entry]:
     return entries
 
 
-def name_devices(target: list[Entry], classes: Sequence[str]) -> list[str]:
-    """A list's device column, or else first-level folders, unless those are the classes."""
+def name_devices(target: list[Entry], classes: Sequence[str], place: Path | None) -> list[str]:
+    """A list's device column, or else first-level folders, unless those are the classes.
+
+    Levels count from `place` if that is a folder, and otherwise from the one that holds all the files.
+    """
     if any(entry.device for entry in target):
         return [entry.device for entry in target]
-    depth = len(Path(os.path.commonpath([entry.path.absolute().parent for entry in target])).parts)
+    tops = [place] if place and place.is_dir() else [entry.path.parent for entry in target]
+    depth = len(Path(os.path.commonpath([top.absolute() for top in tops])).parts)
     folders = [nfc((*entry.path.absolute().parent.parts[depth:], "")[0]) for entry in target]
     are_classes = {name.lower() for name in folders} & {name.lower() for name in classes}
     return [""] * len(target) if are_classes else folders
@@ -798,10 +825,14 @@ def own_task(args: argparse.Namespace, kind: str) -> Task:
         problems.append(listing("--target_test: these classes are not in the source", sorted(unknown)))
     if problems:
         raise InputError("\n".join(problems))
+    if "target_test" in found:
+        trained, tested = ({entry.path.resolve() for entry in found[flag]} for flag in ("source", "target_test"))
+        if both := trained & tested:
+            warn(f"{len(both)} file(s) of --target_test are also in --source, so target accuracy will be too high")
 
     frames = int(splits["source"].lengths.median().clamp(MIN_FRAMES, MAX_FRAMES)) if kind == "audio" else None
     number = {name: k for k, name in enumerate(classes)}
-    devices = name_devices(found["target"], classes)
+    devices = name_devices(found["target"], classes, Path(args.target))
     splits["target"] = splits["target"].tagged(devices=devices, frames=frames)
     known = set(devices)
     for flag in splits.keys() - {"target"}:
@@ -1351,6 +1382,7 @@ class Run:
             "settings": settings_of(args),
             "inputs": task.fingerprints | ({"init": md5(parent / "model.pt")} if parent else {}),
             "locations": {k: str(Path(v).absolute()) for k, v in vars(args).items() if k in LOCATIONS and v},
+            "target_names": digest([as_text(file) for file in task.target_files]),
             "versions": {"python": platform.python_version()}
             | {name: importlib.metadata.version(name) for name in libraries},
         }
@@ -1413,15 +1445,29 @@ class Run:
             raise InputError(f"{self.folder} is not a run, and has a {foreign[0]}. Choose another --out.")
         if self.finished:
             print("This run is finished already.")
+            self.follow_moved_files(earlier)
         else:
             print(self.task.summary(), flush=True)
             (self.folder / "result.json").unlink(missing_ok=True)
-        if earlier is None or not self.finished or earlier["locations"] != self.config["locations"]:
+        moved = earlier and any(earlier.get(key) != self.config[key] for key in ("locations", "target_names"))
+        if moved or not self.finished:
             save(config, self.config)
         if saved:
             self.progress = {name: saved[name] for name in self.progress}
         elif self.extendable and not self.args.out and not self.finished:
             self.extend_shorter_run()
+
+    def follow_moved_files(self, earlier: Any) -> None:
+        """Give predictions.csv the target files' present paths, unless its rows have been rearranged."""
+        path = self.folder / "predictions.csv"
+        if earlier.get("target_names") == self.config["target_names"] or not path.exists():
+            return
+        rows = list(csv.reader(io.StringIO(path.read_bytes().decode(errors="surrogateescape"), newline="")))
+        if digest([row[0] for row in rows[1:] if row]) == earlier.get("target_names"):
+            names, text = ["path", *map(as_text, self.task.target_files)], io.StringIO()
+            csv.writer(text).writerows([name, *row[1:]] for name, row in zip(names, filter(None, rows), strict=True))
+            with atomic(path) as file:
+                file.write(text.getvalue().encode(errors="surrogateescape"))
 
     def extend_shorter_run(self) -> None:
         """A larger --steps names a new folder, which starts from the longest shorter run beside it."""
@@ -1519,7 +1565,9 @@ class Run:
 
     def diverged(self, what: str) -> InputError:
         where = f"step {self.progress['phases'][self.phase]['done']} of '{self.phase}'"
-        return InputError(f"{what} at {where}. The last good checkpoint is kept. Try a lower --lr.")
+        kept = " The last good checkpoint is kept." * (self.folder / "checkpoint.pt").exists()
+        flag = "--pretrain_lr" if self.phase == "source" else "--lr"
+        return InputError(f"{what} at {where}.{kept} Try a lower {flag}.")
 
     def log(self, outputs: Outputs, splits: Mapping[str, Split] | None = None) -> dict[str, Any]:
         """Add a row to metrics.jsonl: the scores of `outputs`, and the mean losses since the last row."""

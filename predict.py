@@ -39,17 +39,24 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
-def find_groups(place: Path, kind: str, classes: Sequence[str]) -> Iterator[list[Path]]:
-    """The files of one argument, in groups that may each be one recording device."""
-    if place.is_dir() or place.suffix.lower() in (".csv", ".tsv", ".txt") or not place.exists():
-        entries = data.find_entries(place, kind, labelled=False)
-        devices = data.name_devices(entries, classes)
+def find_groups(places: Sequence[Path], kind: str, classes: Sequence[str]) -> Iterator[list[Path]]:
+    """The files, in groups that may each be one recording device. Single files count as one list."""
+    found: dict[Path | None, list[data.Entry]] = {}
+    for place in places:
+        if place.is_dir() or not place.exists() or place.suffix.lower() in (".csv", ".tsv", ".txt"):
+            try:
+                found[place] = data.find_entries(place, kind, labelled=False)
+            except data.NoFiles as error:  # a shell pattern also matches notes
+                if not place.is_file() or len(places) == 1:
+                    raise
+                data.warn(str(error))
+        else:
+            found.setdefault(None, []).append(data.Entry(place))
+    for origin, entries in found.items():
         groups: dict[str, list[Path]] = {}
-        for entry, device in zip(entries, devices, strict=True):
+        for entry, device in zip(entries, data.name_devices(entries, classes, origin), strict=True):
             groups.setdefault(device, []).append(entry.path)
         yield from groups.values()
-    else:
-        yield [place]
 
 
 def read(files: Sequence[Path], preprocessing: dict[str, Any]) -> Iterator[tuple[Path, Any]]:
@@ -103,7 +110,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             if old.read(len(HEADER)) != HEADER:
                 raise data.InputError(f"{args.out} exists and is not a file of predictions. Choose another --out.")
     classes, device = saved["classes"], data.pick_device(args.device)
-    groups = [group for place in args.inputs for group in find_groups(place, preprocessing["kind"], classes)]
+    groups = list(find_groups(args.inputs, preprocessing["kind"], classes))
+    if not groups:
+        raise data.InputError("there are no files to classify.")
     models.set_up(device, "fp32")
     net, unreadable = models.place(models.restore(saved), device), 0
     if args.out:

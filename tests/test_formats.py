@@ -111,6 +111,27 @@ def test_a_float_image_in_no_known_range_is_refused(value):
         image("a.tif", Image.new("F", (4, 4), value))
 
 
+@pytest.mark.parametrize("white", [1, 255, 65535])
+def test_a_float_image_may_overshoot_its_range(white):
+    ramp = np.tile(np.linspace(-0.03, 1.03, 32, dtype=np.float32), (32, 1))
+    assert np.abs(image("a.tif", Image.fromarray(white * ramp))[..., 0] - 255 * ramp.clip(0, 1)).max() <= 1
+
+
+@pytest.mark.parametrize(("peak", "dtype"), [(1023, np.uint16), (4095, np.uint16), (4095, np.int32), (3, np.float32)])
+def test_an_image_that_would_turn_black_is_refused(peak, dtype):
+    with pytest.raises(data.InputError, match=f"a.tif: its values run from 0 to {peak},.*rescaling"):
+        image("a.tif", Image.fromarray(peak * np.eye(8, dtype=dtype)))
+
+
+def test_a_flac_file_with_no_length_is_not_called_too_long():
+    soundfile.write("piped.flac", sound(0, 0, 1), 44100)
+    flac = bytearray(Path("piped.flac").read_bytes())
+    flac[22:26] = bytes(4)  # the sample count of STREAMINFO
+    Path("piped.flac").write_bytes(flac)
+    with pytest.raises(data.InputError, match="piped.flac: .*does not give its length"):
+        data.read_file("piped.flac", "audio")
+
+
 def test_a_truncated_image_is_refused():
     image("a.png", Image.fromarray(picture(0, 0)))
     Path("a.png").write_bytes(Path("a.png").read_bytes()[:1500])

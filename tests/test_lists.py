@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
+from conftest import write
 
 import data
 
@@ -69,6 +70,12 @@ def test_a_comma_in_a_name_needs_no_quotes_in_a_single_column():
     assert [entry.path.name for entry in read("a.wav\nrain, heavy.wav\n", False)] == ["a.wav", "rain, heavy.wav"]
 
 
+@pytest.mark.parametrize("header", ["", "file,label\n"])
+def test_a_first_file_without_a_suffix_is_not_taken_for_a_header(header):
+    write("set/take.wav").rename("set/take")
+    assert [entry.label for entry in read(f"{header}take,cat\na.wav,dog\n")] == ["dog", "cat"]
+
+
 def test_dcase_meta_csv():
     Path("set/bus-lyon-1-2-s3.wav").touch()
     (entry,) = read("filename\tscene_label\tidentifier\tsource_label\nbus-lyon-1-2-s3.wav\tbus\tlyon-1\ts3\n")
@@ -90,9 +97,10 @@ def test_dcase_meta_csv():
         ("a.wav,dog\ngone.wav,cat\n", f"line 2: set{os.sep}gone.wav does not exist"),
         ('a.wav,"dog\nclips/b 1.WAV,cat\n', "line 1: .*quote"),
         ("file,label\na.wav,dog, barking\nclips/b 1.WAV,dog\n", "line 2: .*more cells than the header"),
+        ("file,label\ngone,cat\na.wav,dog\n", "line 2: .*gone does not exist"),
         ("".join(f"{n}.wav,dog\n" for n in range(60)), r"(?s)60 bad row.*and 10 more$"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_bad_list_says_what_and_where(text, message):
     with pytest.raises(data.InputError, match=message) as error:

@@ -75,6 +75,33 @@ def test_files_at_any_depth_through_links_and_without_a_suffix():
     assert load("wgan_asc").target.devices.tolist() == ["phone"] * 11 + ["tablet"] * 10 + ["watch"]
 
 
+def test_folders_inside_a_lone_device_are_not_devices():
+    make_folders(HERE, "audio")
+    Path("one").mkdir()
+    Path("target").rename("one/pixel")
+    assert set(load("wgan_asc", "--source", "source", "--target", "one").target.devices) == {"pixel"}
+
+
+def test_scoring_on_source_files_is_pointed_out(capsys):
+    make_folders(HERE, "image")
+    load("gada")
+    assert "also in --source" not in capsys.readouterr().err
+    load("gada", "--source", "source", "--target", "target", "--target_test", "source")
+    assert "12 file(s) of --target_test are also in --source" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("rearranged", [False, True])
+def test_a_finished_runs_predictions_follow_moved_files(rearranged):
+    make_folders(HERE, "audio")
+    table = train("wgan_asc", *own(HERE), "--method", "source") / "predictions.csv"
+    if rearranged:
+        table.write_bytes(b"".join(reversed(table.read_bytes().splitlines(True))))
+    before = table.read_bytes()
+    Path("target").rename("moved")
+    train("wgan_asc", *own(HERE), "--target", "moved", "--method", "source")
+    assert table.read_bytes() == (before if rearranged else before.replace(b"target", b"moved"))
+
+
 def test_class_folders_in_the_target_are_not_devices():
     make_folders(HERE, "audio")
     task = load("wgan_asc", "--source", "source", "--target", "test")

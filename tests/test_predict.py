@@ -112,6 +112,8 @@ def test_band_matching_knows_its_devices_and_measures_a_new_one(flags, capsys):
     assert accuracy("phone") > 0.9 and "new device" not in capsys.readouterr().err
     assert accuracy("watch", "--no-new_devices") < 0.7 and "new device" not in capsys.readouterr().err
     assert accuracy("watch") > 0.9 and "watch: a new device" in capsys.readouterr().err
+    Path("watch/notes.txt").write_text("recorded on Tuesday")
+    assert_alike(predictions(run, *sorted(Path("watch").iterdir())), predictions(run, "watch"))
     assert_alike(predictions(run, "watch", "phone")[21:], predictions(run, "phone"))
 
 
