@@ -29,15 +29,16 @@ def defaults(args: argparse.Namespace) -> dict[str, Any]:
     parent, places = config["settings"], config["locations"]
     first = parent.get("first_stage", parent)  # a DIRT-T run can be refined again
     image, plus = config["kind"] == "image", first["recipe"] == "plus"
-    short = first["task"] in ("demo", "esc10", "own") or plus
+    short = first["task"] in ("esc10", "own") or plus
+    steps, interval = (200, 50) if first["task"] == "demo" else (500, 100) if short else (200_000, 5000)
     values = 32 * 32 * 3 if image else data.BANDS * saved["architecture"]["frames"]
     return {name: places.get(name) for name in ("source", "target", "target_test")} | {
         "data_dir": places["data_dir"] if Path(places["data_dir"]).exists() else "datasets",
         "method": f"{config['variant']}+dirtt",
         "first_stage": first,
         "seed": parent["seed"],
-        "steps": 500 if short else 200_000,
-        "interval": 100 if short else 5000,
+        "steps": steps,
+        "interval": interval,
         "batch_size": 64 if image else 32,
         "lr": parent["lr"] if not plus or parent is not first else 2e-4 if image else 5e-5,
         "lambda_t": parent.get("lambda_t") or (0.1 if "stl" in first["task"] else 0.01),

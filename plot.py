@@ -57,7 +57,7 @@ class Run:
         self.unadapted = self.first["method"] == "source" and not self.refined
         method, *words = re.split(r"-(?=[a-z])", self.variant.replace("+dirtt", "-dirtt"))
         self.order = "plus" in words, [*METHODS, method].index(method), self.variant, self.repeat
-        words = [re.sub(r"^(precision|net|[a-z_]+)(?=.*\d|large|small)", r"\1 ", word) for word in words]
+        words = [re.sub(r"^(precision|net|[a-z_]+)(?=.*\d|large|small)", "\\1\N{NO-BREAK SPACE}", word) for word in words]
         self.title = ", ".join([METHODS.get(method, method), *words]).replace(", dirtt", " + DIRT-T")
 
     @functools.cached_property

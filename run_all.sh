@@ -88,7 +88,7 @@ add() {
       if [ "$task" = cifar-stl ]; then add $method $1; else dirtt=$3 add $method $1; fi
     done
     add gada --recipe plus $2
-    [[ $budget == short && -z $source ]] || add source --recipe plus $2
+    [[ $budget == short && $seed != 0 ]] || add source --recipe plus $2
   }
   ablation() { add vada $1 --no-vat; add vada --no-entropy $1; add gada --no-entropy $1 --no-vat; }
 }
@@ -128,7 +128,7 @@ elif [ "$budget" = short ]; then
   for seed in 0 1 2; do images "$length" "" "--interval 500 $length"; done
   seed=0
   # shellcheck disable=SC2086
-  for task in mnist-usps usps-mnist; do add source $length; add gada $length; add gada --recipe plus; done
+  for task in mnist-usps usps-mnist; do add source $length; add gada $length; add gada --recipe plus; add source --recipe plus; done
 else
   for seed in $seeds; do
     task=esc10 kind=audio; for fold in 1 2 3 4 5; do audio; done
