@@ -334,6 +334,14 @@ class ToMaps(nn.Module):
         return x.view(-1, side, side, 512).permute(0, 3, 1, 2)
 
 
+def as_dcgan(net: Module) -> Module:
+    """DCGAN's initial weights. With torch's own, a short pretraining ends with little but a checker pattern."""
+    for weight in net.parameters():
+        if weight.ndim > 1:
+            nn.init.normal_(weight, std=0.02)
+    return net
+
+
 def generator(size: str) -> nn.Module:
     """Table S3 (small) or S4 (large): noise of length 100 to a 32 x 32 image."""
     large = size == "large"
@@ -343,7 +351,8 @@ def generator(size: str) -> nn.Module:
     for before, after in itertools.pairwise(channels):
         layers += [nn.ConvTranspose2d(before, after, k, 2, k // 2, 1, bias=False)]
         layers += [nn.BatchNorm2d(after), activation()]
-    return Stack(*layers, nn.ConvTranspose2d(channels[-1], 3, k, 2, k // 2, 1), nn.Tanh())
+    net = Stack(*layers, nn.ConvTranspose2d(channels[-1], 3, k, 2, k // 2, 1), nn.Tanh())
+    return as_dcgan(net) if large else net
 
 
 def image_discriminator() -> nn.Module:
@@ -351,7 +360,7 @@ def image_discriminator() -> nn.Module:
     layers = [nn.Conv2d(3, 64, 5, 2, 2), leaky()]
     for before, after in itertools.pairwise((64, 128, 256, 512)):
         layers += [*conv(before, after, 5, 2, stride=2), leaky()]
-    return Stack(*layers, nn.Flatten(), nn.Linear(512 * 2 * 2, 1))
+    return as_dcgan(Stack(*layers, nn.Flatten(), nn.Linear(512 * 2 * 2, 1)))
 
 
 # ---------------------------------------------------------------------------------------------
