@@ -38,6 +38,7 @@ METHODS = {
     "source": "Source only", "bands": "Band matching", "audasc": "AUDASC", "wgan": "Wasserstein",
     "dann": "DANN", "vada": "VADA", "gada": "GADA",
 }  # fmt: skip
+REMARKS = {"demo": "Synthetic data.", "esc10": "ESC-10; the target devices are simulated."}
 POINTS = 500  # of each domain in a t-SNE
 Splits = dict[str, dict[str, Any]]  # "before" or "after" of figures.pt
 
@@ -57,7 +58,9 @@ class Run:
         self.unadapted = self.first["method"] == "source" and not self.refined
         method, *words = re.split(r"-(?=[a-z])", self.variant.replace("+dirtt", "-dirtt"))
         self.order = "plus" in words, [*METHODS, method].index(method), self.variant, self.repeat
-        words = [re.sub(r"^(precision|net|[a-z_]+)(?=.*\d|large|small)", "\\1\N{NO-BREAK SPACE}", word) for word in words]
+        words = [
+            re.sub(r"^(precision|net|[a-z_]+)(?=.*\d|large|small)", "\\1\N{NO-BREAK SPACE}", word) for word in words
+        ]
         self.title = ", ".join([METHODS.get(method, method), *words]).replace(", dirtt", " + DIRT-T")
 
     @functools.cached_property
@@ -305,6 +308,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             folder = out / (f"demo-{kind}" if task == "demo" else task) if several else out
             folder.mkdir(parents=True, exist_ok=True)
             for name, figure in figures([run for run in runs if run.task == (task, kind)], several):
+                figure.text(0, 0, REMARKS.get(task, ""), va="top", size=7)
                 for form, metadata in {"png": {}, "pdf": {"CreationDate": None}}.items():
                     with data.atomic(folder / f"{name}.{form}") as file:
                         figure.savefig(file, format=form, metadata=metadata, bbox_inches="tight")
