@@ -133,7 +133,7 @@ def flags(description: str | None, tasks: Sequence[str] = ()) -> argparse.Argume
     add("--device", default="auto", help="cpu, cuda, cuda:N or mps; default: the best available")
     add("--precision", choices=["auto", "fp32", "bf16"], default="auto", help="auto: bf16 where native")
     add("--cuda_graphs", action=SWITCH, default=False, help="replay each step as one CUDA graph (experimental)")
-    add("--eval_every", type=at_least(1), metavar="STEPS", help="default: a tenth of the run")
+    add("--eval_every", type=at_least(1), metavar="STEPS", help="default: a tenth of the run, and at least 25")
     add("--save_every", type=WEIGHT, default=20, metavar="SECONDS", help="between checkpoints (default: 20)")
     return parser
 
@@ -1511,7 +1511,7 @@ class Run:
         """Yield the number of steps done so far, before each step that this phase has left."""
         blank = {"done": 0, "seconds": 0.0, "timed_steps": 0, "timed_seconds": 0.0, "sums": {}, "count": 0}
         self.phase, state = phase, self.progress["phases"].setdefault(phase, blank)
-        first, every = state["done"], evaluate_every or self.args.eval_every or math.ceil(total / 10)
+        first, every = state["done"], evaluate_every or self.args.eval_every or max(25, math.ceil(total / 10))
         if first >= total:
             return
         self.bar = progress(phase, total, initial=first)
