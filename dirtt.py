@@ -29,8 +29,12 @@ def defaults(args: argparse.Namespace) -> dict[str, Any]:
     parent, places = config["settings"], config["locations"]
     first = parent.get("first_stage", parent)  # a DIRT-T run can be refined again
     image, plus = config["kind"] == "image", first["recipe"] == "plus"
-    short = first["task"] in ("esc10", "own") or plus
-    steps, interval = (200, 50) if first["task"] == "demo" else (500, 100) if short else (200_000, 5000)
+    if first["task"] == "demo":
+        steps, interval = 200, 50
+    elif first["task"] in ("esc10", "own") or plus:
+        steps, interval = 500, 100
+    else:
+        steps, interval = 200_000, 5000
     values = 32 * 32 * 3 if image else data.BANDS * saved["architecture"]["frames"]
     return {name: places.get(name) for name in ("source", "target", "target_test")} | {
         "data_dir": places["data_dir"] if Path(places["data_dir"]).exists() else "datasets",

@@ -47,7 +47,7 @@ def find_groups(places: Sequence[Path], kind: str, classes: Sequence[str]) -> It
             try:
                 found[place] = data.find_entries(place, kind, labelled=False)
             except data.NoFiles as error:  # a shell pattern also matches notes
-                if not place.is_file() or len(places) == 1:
+                if len(places) == 1:
                     raise
                 data.warn(str(error))
         else:
