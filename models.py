@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 Module = TypeVar("Module", bound=nn.Module)
 Step = Callable[[], dict[str, Tensor]]
@@ -94,9 +95,66 @@ def leaky() -> nn.Module:
     return nn.LeakyReLU(0.1, inplace=True)
 
 
+@functools.cache
+def toom_cook(side: int, kernel: int, padding: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Winograd's matrices for one axis, cut into tiles of at most 8 outputs: the input's, filter's and output's.
+
+    A tile is a product of polynomials, found from its values at evenly spaced angles. With those
+    points the relative error in fp32 is about 1e-4 at most.
+    """
+    outputs = side + 2 * padding - kernel + 1
+    tiles = math.ceil(outputs / 8)
+    tile = math.ceil(outputs / tiles)
+    points = tile + kernel - 1
+    angles = torch.arange(points, dtype=torch.float64)[:, None] * math.pi / points
+
+    def values(terms: int) -> Tensor:
+        return angles.sin() ** torch.arange(terms) * angles.cos() ** torch.arange(terms).flip(0)
+
+    eye = torch.eye(tiles * tile + kernel - 1, dtype=torch.float64)
+    windows = eye.unfold(0, points, tile)[:, padding : padding + side]
+    of_input = torch.einsum("jp,tsj->pts", values(points).inverse(), windows).flatten(0, 1)
+    of_output = torch.einsum("pi,tu->tipu", values(tile), eye[:tiles, :tiles]).reshape(tiles * tile, -1)[:outputs]
+    return of_input.float(), values(kernel).float(), of_output.float()
+
+
+def winograd(x: Tensor, weight: Tensor, padding: int) -> Tensor:
+    """A convolution of stride 1 with far fewer multiplications (Lavin and Gray 2016)."""
+    (n, c, height, width), kernel = x.shape, weight.shape[2]
+    (in_h, filter_h, out_h), (in_w, filter_w, out_w) = (toom_cook(side, kernel, padding) for side in (height, width))
+    p, q, rows = len(filter_h), len(filter_w), len(in_h)
+
+    def products() -> Tensor:
+        """Transform both sides. At each of the p * q points, the convolution is then a matrix product."""
+        filters = torch.kron(filter_h, filter_w) @ weight.permute(2, 3, 0, 1).reshape(kernel**2, -1)
+        z = in_h @ x.permute(2, 3, 0, 1).reshape(height, -1)
+        z = in_w.expand(rows, -1, -1) @ z.view(rows, width, -1)
+        return z.view(p, rows // p, q, -1).transpose(1, 2).reshape(p * q, -1, c) @ filters.view(p * q, -1, c).mT
+
+    # The large network repeats the transforms in its backward pass, because keeping them takes 0.7 GB.
+    z = checkpoint(products, use_reentrant=False) if weight.numel() * height * width > 5e7 else products()
+    z = out_w.expand(rows, -1, -1) @ z.view(p, q, rows // p, -1).transpose(1, 2).reshape(rows, len(in_w), -1)
+    z = (out_h @ z.view(rows, -1)).view(len(out_h), len(out_w), n, -1)
+    return z.permute(2, 3, 0, 1).contiguous(memory_format=torch.channels_last)
+
+
+# Only where it has been timed. With AVX-512, torch's convolutions outrun its matrix products.
+WINOGRAD = torch.backends.cpu.get_cpu_capability() == "AVX2"
+
+
+class Conv(nn.Conv2d):
+    """A convolution with no bias, which trains by Winograd's method where that is faster."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        pays = self.stride == (1, 1) and self.weight.numel() > 10_000
+        if WINOGRAD and pays and self.training and x.is_cpu and x.dtype == torch.float32:
+            return winograd(x, self.weight, int(self.padding[0]))
+        return super().forward(x)
+
+
 def conv(before: int, after: int, kernel: int, padding: int, stride: int = 1) -> list[nn.Module]:
     """Convolution and batch norm, whose shift makes a bias redundant."""
-    return [nn.Conv2d(before, after, kernel, stride, padding, bias=False), nn.BatchNorm2d(after)]
+    return [Conv(before, after, kernel, stride, padding, bias=False), nn.BatchNorm2d(after)]
 
 
 class Taps(NamedTuple):

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 from pytest import approx
 from torch import nn
 
@@ -27,6 +29,7 @@ def order(net):
     """The layers by letter: Conv, Dense, Batch norm, ReLU, Leaky ReLU, Pool, Noise, drOpout, Tanh."""
     letters = {nn.Conv2d: "C", nn.ConvTranspose2d: "C", nn.Linear: "D", nn.BatchNorm1d: "B", nn.BatchNorm2d: "B"}
     letters |= {nn.ReLU: "R", nn.LeakyReLU: "L", nn.MaxPool2d: "P", models.Noise: "N", nn.Dropout: "O", nn.Tanh: "T"}
+    letters[models.Conv] = "C"
     assert all(layer.negative_slope == 0.1 for layer in net.modules() if isinstance(layer, nn.LeakyReLU))
     return "".join(letters.get(type(layer), "") for layer in net.modules())
 
@@ -151,3 +154,32 @@ def test_muon_evens_out_the_singular_values_of_an_update():
     models.Muon([weight], 0.1, torch.float32).step()
     assert torch.linalg.svdvals(weight.detach().flatten(1)).tolist() == approx([0.095] * 4, abs=0.03)
     assert (weight * weight.grad).sum() < 0
+
+
+@settings(derandomize=True, deadline=None, max_examples=50)
+@given(st.integers(5, 33), st.integers(5, 33), st.sampled_from([3, 5]), st.integers(0, 2), st.integers(1, 6))
+@example(32, 32, 5, 0, 96)  # the widest tile, in a layer large enough to repeat its transforms
+def test_winograd_is_a_convolution(height, width, kernel, padding, channels):
+    torch.manual_seed(0)
+    x = torch.randn(2, channels, height, width, requires_grad=True)
+    weight = torch.randn(channels + 1, channels, kernel, kernel, requires_grad=True)
+    found, expected = models.winograd(x, weight, padding), torch.conv2d(x, weight, padding=padding)
+    above = torch.randn_like(expected)
+    ours, theirs = ((y, *torch.autograd.grad(y, (x, weight), above)) for y in (found, expected))
+    for a, b in zip(ours, theirs, strict=True):
+        assert a.shape == b.shape
+        assert (a - b).norm() < 3e-4 * b.norm()
+
+
+def test_winograd_is_for_training_in_fp32_alone(monkeypatch):
+    calls, winograd = [], models.winograd
+    monkeypatch.setattr(models, "WINOGRAD", True)
+    monkeypatch.setattr(models, "winograd", lambda *given: calls.append(1) or winograd(*given))
+    net, x = models.ImageNet(3, "fast"), torch.randn(2, 3, 32, 32)
+    net.eval()(x)
+    net.train()(x.bfloat16())
+    assert not calls
+    fast = net(x)
+    monkeypatch.setattr(models, "WINOGRAD", False)
+    assert torch.allclose(fast, net(x), atol=1e-3)
+    assert len(calls) == 3

@@ -31,6 +31,7 @@ def paused(work, monkeypatch):
                 raise Crash
 
         monkeypatch.setattr(models.Noise, "forward", lambda self, x: x)
+        monkeypatch.setattr(models, "WINOGRAD", False)  # its rounding tips some ReLU in every batch
         monkeypatch.setattr(models, "graphed", lambda step, enabled: steps.append(step) or step)
         monkeypatch.setattr(data.Run, "watch", pause)
         with pytest.raises(Crash):
