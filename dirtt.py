@@ -36,6 +36,7 @@ def defaults(args: argparse.Namespace) -> dict[str, Any]:
     else:
         steps, interval = 200_000, 5000
     values = 32 * 32 * 3 if image else data.BANDS * saved["architecture"]["frames"]
+    radius = first.get("radius", round(3.5 * math.sqrt(values / 3072), 2))  # the same for each value
     return {name: places.get(name) for name in ("source", "target", "target_test")} | {
         "data_dir": places["data_dir"] if Path(places["data_dir"]).exists() else "datasets",
         "method": f"{config['variant']}+dirtt",
@@ -44,10 +45,10 @@ def defaults(args: argparse.Namespace) -> dict[str, Any]:
         "steps": steps,
         "interval": interval,
         "batch_size": 64 if image else 32,
-        "lr": parent["lr"] if not plus or parent is not first else 2e-4 if image else 5e-5,
+        "lr": parent["lr"] if not plus or parent is not first else 2e-5 if image else 5e-5,
         "lambda_t": parent.get("lambda_t") or (0.1 if "stl" in first["task"] else 0.01),
         "beta": 0.1 if first["task"] == "stl-cifar" else 0.01,
-        "radius": first.get("radius", round(3.5 * math.sqrt(values / 3072), 2)),  # the same for each value
+        "radius": 0.5 if plus and image else radius,  # plus's network has not learnt to bear a large one
     }
 
 

@@ -63,18 +63,27 @@ def test_the_audio_defaults_are_the_papers():
     assert (audasc.lr, audasc.steps) == (1e-4, 165_000)
 
 
+def dirtt_after(work, *flags):
+    settings = data.settings_of(gada.parse_args(flags))
+    config = {"settings": settings, "locations": {"data_dir": str(work)}, "kind": "image", "variant": "gada"}
+    for name, content in {"config.json": config, "model.pt": {}, "result.json": {}}.items():
+        data.save(work / name, content)
+    return dirtt.parse_args(["--init", str(work)])
+
+
 @pytest.mark.parametrize(
     ("task", "lr", "lambda_t", "beta"),
     [("mnist-svhn", 2e-4, 0.01, 0.01), ("svhn-mnist", 2e-4, 0.01, 0.01), ("stl-cifar", 1e-3, 0.1, 0.1)],
 )
 def test_dirtt_takes_its_defaults_from_the_run(task, lr, lambda_t, beta, work):
-    settings = data.settings_of(gada.parse_args(["--task", task, "--seed", "3"]))
-    config = {"settings": settings, "locations": {"data_dir": str(work)}, "kind": "image", "variant": "gada"}
-    for name, content in {"config.json": config, "model.pt": {}, "result.json": {}}.items():
-        data.save(work / name, content)
-    args = dirtt.parse_args(["--init", str(work)])
+    args = dirtt_after(work, "--task", task, "--seed", "3")
     assert (args.lr, args.lambda_t, args.beta, args.steps, args.interval) == (lr, lambda_t, beta, 200_000, 5000)
     assert (args.seed, args.variant, args.data_dir) == (3, "gada+dirtt", str(work))
+
+
+def test_dirtt_is_gentler_after_plus(work):
+    paper, plus = (dirtt_after(work, "--recipe", recipe) for recipe in ("paper", "plus"))
+    assert (paper.lr, paper.radius, plus.lr, plus.radius) == (2e-4, 3.5, 2e-5, 0.5)
 
 
 @pytest.mark.parametrize(
