@@ -37,6 +37,11 @@ def defaults(args: argparse.Namespace) -> dict[str, Any]:
         steps, interval = 200_000, 5000
     values = 32 * 32 * 3 if image else data.BANDS * saved["architecture"]["frames"]
     radius = first.get("radius", round(3.5 * math.sqrt(values / 3072), 2))  # the same for each value
+    lr = parent["lr"]
+    if plus and parent is first:  # that rate was the peak of a schedule
+        lr = 2e-5 if image else 5e-5
+    if plus and image:  # that network has not learnt to bear a large radius
+        radius = 0.5
     return {name: places.get(name) for name in ("source", "target", "target_test")} | {
         "data_dir": places["data_dir"] if Path(places["data_dir"]).exists() else "datasets",
         "method": f"{config['variant']}+dirtt",
@@ -45,10 +50,10 @@ def defaults(args: argparse.Namespace) -> dict[str, Any]:
         "steps": steps,
         "interval": interval,
         "batch_size": 64 if image else 32,
-        "lr": parent["lr"] if not plus or parent is not first else 2e-5 if image else 5e-5,
+        "lr": lr,
         "lambda_t": parent.get("lambda_t") or (0.1 if "stl" in first["task"] else 0.01),
         "beta": 0.1 if first["task"] == "stl-cifar" else 0.01,
-        "radius": 0.5 if plus and image else radius,  # plus's network has not learnt to bear a large one
+        "radius": radius,
     }
 
 
@@ -84,7 +89,7 @@ def train(args: argparse.Namespace, task: data.Task, run: data.Run) -> None:
     target = data.Sampler(task.target, device)
     teacher = models.place(models.restore(data.load(Path(args.init, "model.pt"))), device)
     before = models.evaluate(teacher, task.scored())
-    net = copy.deepcopy(teacher).train()
+    net, teacher = copy.deepcopy(teacher).train(), models.quick_eval(teacher)
     average, optimizer = models.Average(net), models.adam(net.parameters(), args.lr)
     run.track(net=net, teacher=teacher, average=average, optimizer=optimizer)
 
@@ -105,7 +110,7 @@ def train(args: argparse.Namespace, task: data.Task, run: data.Run) -> None:
         return log
 
     def averaged() -> models.Classifier:
-        return models.recalibrate(average.net, task.target.random_batches(8, 64 if task.kind == "audio" else 256))
+        return average.calibrated(task.target.random_batches(8, 64 if task.kind == "audio" else 256))
 
     update = models.graphed(step, args.cuda_graphs and target.on_gpu)
     for done in run.steps("adapt", args.steps):
@@ -114,7 +119,7 @@ def train(args: argparse.Namespace, task: data.Task, run: data.Run) -> None:
             teacher.load_state_dict(averaged().state_dict())
         if run.evaluation_due:
             run.log(models.evaluate(averaged(), task.probe()))
-    run.finish(models.export(averaged()), models.evaluate(average.net, task.scored()), before)
+    run.finish(models.export(averaged()), models.evaluate(averaged(), task.scored()), before)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -231,7 +231,7 @@ def train(args: argparse.Namespace, task: data.Task, run: data.Run) -> None:
 
     def averaged() -> models.Classifier:
         """The model to use. Its batch norm is set on the target, unless the run is source-only."""
-        return models.recalibrate(average.net, (task.target if adapts else task.source).random_batches(8, 256))
+        return average.calibrated((task.target if adapts else task.source).random_batches(8, 256))
 
     update = models.graphed(step, args.cuda_graphs and source.on_gpu and target.on_gpu)
     for done in run.steps("adapt", args.steps):
@@ -243,7 +243,7 @@ def train(args: argparse.Namespace, task: data.Task, run: data.Run) -> None:
 
     run.seed("samples")
     samples = generator(latent(64, device)).detach().cpu() if args.lambda_u else None
-    run.finish(models.export(averaged()), models.evaluate(average.net, task.scored()), generated=samples)
+    run.finish(models.export(averaged()), models.evaluate(averaged(), task.scored()), generated=samples)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

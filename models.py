@@ -152,6 +152,13 @@ class Conv(nn.Conv2d):
         return super().forward(x)
 
 
+def quick_eval(net: Module) -> Module:
+    """Eval mode that keeps Winograd's convolution, for passes that serve training and score nothing."""
+    for layer in net.modules():
+        layer.training = isinstance(layer, Conv)
+    return net
+
+
 def conv(before: int, after: int, kernel: int, padding: int, stride: int = 1) -> list[nn.Module]:
     """Convolution and batch norm, whose shift makes a bias redundant."""
     return [Conv(before, after, kernel, stride, padding, bias=False), nn.BatchNorm2d(after)]
@@ -525,10 +532,10 @@ def backward(loss: Tensor, net: nn.Module, retain_graph: bool = False) -> None:
 
 
 class Average(nn.Module):
-    """An exponential moving average of a network's weights, in fp32, as the network `net`.
+    """An exponential moving average of a network's weights, in fp32.
 
     The decay rises to 0.998 as (1 + t) / (10 + t), so that short runs forget their start.
-    Call `recalibrate` before using `net`: averaged weights need their own batch-norm statistics.
+    Take the network from `calibrated`: averaged weights need their own batch-norm statistics.
     """
 
     updates: Tensor
@@ -537,6 +544,7 @@ class Average(nn.Module):
         super().__init__()
         self.net = copy.deepcopy(net).requires_grad_(False).eval()
         self.register_buffer("updates", torch.zeros((), device=next(net.parameters()).device))
+        self.calibrated_at = -1
 
     @torch.no_grad()
     def update(self, net: nn.Module) -> None:
@@ -545,17 +553,17 @@ class Average(nn.Module):
             mean.lerp_(current, weight)
         self.updates += 1
 
-
-@torch.no_grad()
-def recalibrate(net: Classifier, batches: Iterable[Tensor]) -> Classifier:
-    """Set the batch-norm statistics from `batches`, with dropout and noise off as they are in use."""
-    net.eval()
-    for layer in batch_norms(net):
-        layer.reset_running_stats()
-        layer.train().momentum = None  # a plain mean over the batches
-    for batch in batches:
-        net(net.prepare(batch.to(next(net.parameters()).device)))
-    return net.eval()
+    @torch.no_grad()
+    def calibrated(self, batches: Iterable[Tensor]) -> Classifier:
+        """`net`, with batch-norm statistics from `batches` unless it has had them since the last update."""
+        if self.calibrated_at != int(self.updates):
+            for layer in batch_norms(quick_eval(self.net)):  # dropout and noise are off, as they are in use
+                layer.reset_running_stats()
+                layer.train().momentum = None  # a plain mean over the batches
+            for batch in batches:
+                self.net(self.net.prepare(batch.to(self.updates.device)))
+            self.calibrated_at = int(self.updates)
+        return self.net.eval()
 
 
 # ---------------------------------------------------------------------------------------------

@@ -94,7 +94,7 @@ add() {
 }
 
 seed=0 fold='' seeds=0 report=$out/report/$budget
-tiny_audio="--pretrain_steps 10 --steps 10" tiny="--steps 10" tiny_dirtt="--interval 5 --steps 10"
+tiny_audio="--pretrain_steps 2 --steps 2" tiny="--steps 2" tiny_dirtt="--interval 1 --steps 2"
 [ "$budget" = paper ] && seeds="0 1 2"
 if [ -n "$source" ]; then
   places=(--source "$(absolute "$source")" --target "$(absolute "$target")")
@@ -118,9 +118,9 @@ with data.clean_errors():
   done
 elif [ "$budget" = smoke ]; then
   task=demo kind=audio; audio "$tiny_audio" "$tiny_audio"
-  dirtt=$tiny_dirtt add wgan --n_critic 2 --pretrain_steps 10 --steps 10
+  dirtt=$tiny_dirtt add wgan --batch_size 4 --n_critic 2 --pretrain_steps 2 --steps 2
   kind=image; images "$tiny" "$tiny" "$tiny_dirtt"; ablation "$tiny"
-  add gada --batch_size 8 --instance_norm --net large --pretrain_steps 4 --steps 4
+  add gada --batch_size 8 --instance_norm --net large --pretrain_steps 2 --steps 2 --validate
 elif [ "$budget" = short ]; then
   length="--steps 4000"
   task=esc10 kind=audio; for fold in 1 2 3 4 5; do audio; done

@@ -60,7 +60,7 @@ def main() -> None:
         for _ in data.progress("plain", args.steps, iterable=range(args.steps)):
             gada.step(draw, lambda: draw(1)[0], lambda: torch.rand(64, 100, device=device) * 2 - 1)
             average.update(gada.f)
-        net = models.recalibrate(average.net, task.target.random_batches(8, 256))
+        net = average.calibrated(task.target.random_batches(8, 256))
     scores = data.scores(task.scored(), models.evaluate(net, task.scored()))
     print(f"source {scores['source_accuracy']:.2%}, target {scores['target_accuracy']:.2%}")
 

@@ -40,8 +40,8 @@ until_true 'sinfo --noheader | grep -q idle'
 # The smoke budget's runs are too short to interrupt, so this Python lengthens them.
 printf '#!/usr/bin/env bash\ncase $1 in *gada.py) set -- "$@" --steps 150 --batch_size 4 --eval_every 50 ;; esac\nexec %q "$@"\n' \
   "$python" >python && chmod +x python
-grid() { PYTHON=./python bash "$repo/run_all.sh" --budget smoke --only 'source-steps10-image' "$@"; }
-run=demo/source-steps10-image/seed0
+grid() { PYTHON=./python bash "$repo/run_all.sh" --budget smoke --only 'source-steps2-image' "$@"; }
+run=demo/source-steps2-image/seed0
 grid --slurm
 until_true "[ -f runs/$run/metrics.jsonl ]"
 scontrol requeue "$(squeue --noheader --name=uda --format=%i)"

@@ -183,3 +183,26 @@ def test_winograd_is_for_training_in_fp32_alone(monkeypatch):
     monkeypatch.setattr(models, "WINOGRAD", False)
     assert torch.allclose(fast, net(x), atol=1e-3)
     assert len(calls) == 3
+
+
+def test_quick_eval_gives_evals_answers_by_winograd(monkeypatch):
+    monkeypatch.setattr(models, "WINOGRAD", True)
+    torch.manual_seed(0)
+    net, x = models.ImageNet(3), torch.randn(2, 3, 32, 32)
+    quick, exact = models.quick_eval(net)(x), net.eval()(x)
+    assert torch.allclose(quick, exact, atol=1e-4) and not torch.equal(quick, exact)
+
+
+def test_the_average_is_calibrated_once_for_each_update():
+    torch.manual_seed(0)
+    net = models.ImageNet(3, "fast")
+    average, (first, second) = models.Average(net), torch.randint(256, (2, 4, 32, 32, 3))
+
+    def mean(batch):
+        return models.batch_norms(average.calibrated([batch]))[0].running_mean.clone()
+
+    before = mean(first)
+    assert torch.equal(mean(second), before)
+    average.update(net)
+    assert not torch.equal(mean(second), before)
+    assert not any(layer.training for layer in average.net.modules())

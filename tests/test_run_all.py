@@ -65,7 +65,7 @@ def test_jobs_share_the_gpus_and_finished_runs_are_skipped(home):
 
 @pytest.mark.parametrize(("why", "word", "status"), [("x is missing from y", "no data", 0), ("nan", "failed", 1)])
 def test_a_broken_job_is_marked_and_the_rest_goes_on(home, why, word, status):
-    flags = "--budget", "smoke", "--only", "/(vada|gada)-steps10/"
+    flags = "--budget", "smoke", "--only", "/(vada|gada)-steps2/"
     assert run(home, *flags, BREAK="--method vada", WHY=why).returncode == status
     assert [path.read_text() for path in home.rglob("not_run.txt")] == [f"image\n{word}: {why}\n"] * 2
     assert len(list(home.rglob("result.json"))) == 2
