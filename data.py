@@ -1322,6 +1322,16 @@ def load(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} was not written by these scripts.")
     if content["format"] != FORMAT:
         raise InputError(f"{path} has format {content['format']}. This version reads format {FORMAT}: upgrade it.")
+    return migrated(content)
+
+
+def migrated(content: dict[str, Any]) -> dict[str, Any]:
+    """Image runs that record no --even_odds were trained without it."""
+    for name in ("config", "settings", "first_stage"):
+        if isinstance(content.get(name), dict):
+            migrated(content[name])
+    if "lambda_u" in content:
+        content.setdefault("even_odds", False)
     return content
 
 

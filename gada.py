@@ -12,6 +12,7 @@ Defaults depend on the task, method and recipe; docs/gada.md lists them.
 """
 
 import argparse
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -57,6 +58,7 @@ def defaults(args: argparse.Namespace) -> dict[str, Any]:
         settings |= {"net": "fast", "lr": 3e-3, "steps": 6000, "instance_norm": False}
         settings["lambda_c"] = float(args.method != "source")
         weights = (0.0, 0.0, 0.0, 0.0) if args.method == "gada" else weights
+    settings["even_odds"] = not plus and bool(weights[3] if args.lambda_u is None else args.lambda_u)
     pretraining = 70_313 if args.task == "stl-cifar" else 1055  # 100 epochs of CIFAR, or 15 of STL
     settings["pretrain_steps"] = pretraining if (args.net or settings["net"]) == "large" else 0
     return settings | dict(zip(("lambda_d", "lambda_s", "lambda_t", "lambda_u"), weights, strict=True))
@@ -71,6 +73,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--lambda_s", type=data.WEIGHT, help="weight of VAT on the source")
     add("--lambda_t", type=data.WEIGHT, help="weight of entropy and VAT on the target")
     add("--lambda_u", type=data.WEIGHT, help="weight of the extra class")
+    add("--even_odds", action=data.SWITCH, help="start the extra class as likely as all the real ones together")
     add("--entropy", action=data.SWITCH, default=True, help="--no-entropy drops L_e")
     add("--vat", action=data.SWITCH, default=True, help="--no-vat drops L_v on both domains")
     add("--radius", type=data.RATE, default=3.5, help="L2 norm of the VAT perturbation (default: 3.5)")
@@ -94,6 +97,16 @@ def binary_loss(positive: Tensor, negative: Tensor) -> Tensor:
 def extra_class_loss(real: Tensor, generated: Tensor) -> Tensor:
     """-L_u, Eq. 5 and 6. Class K+1 has logit 0, so P(real) = sigmoid(logsumexp(logits))."""
     return binary_loss(real.logsumexp(1), generated.logsumexp(1))
+
+
+def start_at_even_odds(net: models.Classifier) -> None:
+    """Lower all K logits alike, so that P(real) starts near a half. The softmax does not change.
+
+    Batch norm gives them unit variance, so their logsumexp is about log K + 1/2 and every image looks real.
+    Adam would take over 10,000 steps to move the bias that far, and meanwhile the generator collapses.
+    """
+    bias = list(net.output.parameters())[-1]
+    nn.init.constant_(bias, -math.log(len(bias)) - 0.5)
 
 
 def feature_matching(real: Tensor, generated: Tensor) -> Tensor:
@@ -154,6 +167,8 @@ def train(args: argparse.Namespace, task: data.Task, run: data.Run) -> None:
 
     run.seed("weights")
     net = models.place(models.ImageNet(len(task.classes), args.net, args.instance_norm, args.whiten), device)
+    if args.lambda_u and args.even_odds:
+        start_at_even_odds(net)
     average = models.Average(net)
     optimizers = models.optimizers(net, args.lr, 0.9 if args.schedule else 0.5, args.muon, dtype)
     run.track(net=net, average=average, **optimizers)

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 sys.path.insert(0, str(ROOT))
 import data
+import gada
 import models
 
 
@@ -56,10 +57,12 @@ def main() -> None:
             wasserstein.step(draw, lambda: draw(1)[0])
         copy_weights(wasserstein.m_t, net.extractor)
     else:
-        gada, average = plain.Gada(classes=len(task.classes)).to(device), models.Average(net)
+        gada.start_at_even_odds(net)
+        method, average = plain.Gada(classes=len(task.classes)).to(device), models.Average(net)
+        copy_weights(net, method.f)
         for _ in data.progress("plain", args.steps, iterable=range(args.steps)):
-            gada.step(draw, lambda: draw(1)[0], lambda: torch.rand(64, 100, device=device) * 2 - 1)
-            average.update(gada.f)
+            method.step(draw, lambda: draw(1)[0], lambda: torch.rand(64, 100, device=device) * 2 - 1)
+            average.update(method.f)
         net = average.calibrated(task.target.random_batches(8, 256))
     scores = data.scores(task.scored(), models.evaluate(net, task.scored()))
     print(f"source {scores['source_accuracy']:.2%}, target {scores['target_accuracy']:.2%}")

@@ -37,6 +37,17 @@ def test_extra_class_has_logit_zero():
     assert gada.extra_class_loss(logits([1, 2]), logits([0.25, 0.75])).item() == approx(-(log(3 / 4) + log(1 / 2)) / 2)
 
 
+@pytest.mark.parametrize("classes", [3, 10, 100])
+def test_the_extra_class_starts_at_even_odds_and_the_softmax_is_unchanged(classes):
+    net, hidden = models.ImageNet(classes), torch.randn(256, 500)
+    before = net.output(hidden)
+    gada.start_at_even_odds(net)
+    after = net.output(hidden)
+    assert before.logsumexp(1).sigmoid().mean() > 0.75
+    assert after.logsumexp(1).sigmoid().mean().item() == approx(0.5, abs=0.06)
+    torch.testing.assert_close(after.softmax(1), before.softmax(1))
+
+
 def test_feature_matching_compares_batch_means_and_moves_only_the_generated_side():
     real = tensor([[0.0, 2.0], [2.0, 6.0]], requires_grad=True)  # mean (1, 4)
     generated = tensor([[5.0, 0.0], [1.0, 0.0]], requires_grad=True)  # mean (3, 0)

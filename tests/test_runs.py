@@ -152,6 +152,26 @@ def test_other_settings_are_refused_by_name_and_overwrite_nothing(folders):
     refused("the files of --target have changed", "wgan_asc", *flags)
 
 
+def test_an_image_run_of_release_0_1_opens_as_one_without_even_odds(folders, stepped):
+    flags = [*own(folders["gada"]), "--no-even_odds"]
+    refined = train("dirtt", "--init", train("gada", *flags), out="refined")
+    for folder in (Path("run"), refined):
+        for name in ("config.json", "result.json", "checkpoint.pt"):
+            content = data.load(folder / name)
+            settings = content.get("config", content)["settings"]
+            whole = json.dumps(settings, sort_keys=True)
+            del settings.get("first_stage", settings)["even_odds"]
+            data.save(folder / name, content)
+            opened = data.load(folder / name)
+            assert json.dumps(opened.get("config", opened)["settings"], sort_keys=True) == whole
+    with pytest.raises(data.InputError, match="--even_odds was False and is now True"):
+        train("gada", *own(folders["gada"]))
+    stepped.clear()
+    train("dirtt", "--init", "run", "--steps", 3, out="refined")
+    train("gada", *flags, "--steps", 3)
+    assert stepped == [("adapt", 3), ("adapt", 3)]
+
+
 def test_dirtt_notices_that_its_parent_has_changed(quick):
     train("dirtt", "--init", train(*quick, out="parent"))
     train(*quick, "--steps", 3, out="parent")

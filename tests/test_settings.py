@@ -114,6 +114,15 @@ def test_any_loss_of_table_2_can_be_switched_off(flags, losses, folders, work):
     assert row.keys() - scores == {"classification", *losses.split()}
 
 
+@pytest.mark.parametrize(
+    ("flags", "bias"),
+    [("", -1.6), ("--method dann --lambda_u 1", -1.6), ("--no-even_odds", 0), ("--method dann --even_odds", 0)],
+)
+def test_even_odds_come_with_the_extra_class(flags, bias, folders, work):
+    run = train("gada", *own(folders["gada"]), *flags.split(), "--steps", 1)
+    assert weights(run)["output.1.bias"].tolist() == pytest.approx([bias] * 3, abs=0.01)
+
+
 def test_the_large_generator_is_pretrained_then_fine_tuned_slowly(folders, work):
     run = train("gada", *own(folders["gada"]), "--net", "large", "--pretrain_steps", 2, "--steps", 1)
     states = checkpoint(run)["states"]
