@@ -103,7 +103,7 @@ def start_at_even_odds(net: models.Classifier) -> None:
     """Lower all K logits alike, so that P(real) starts near a half. The softmax does not change.
 
     Batch norm gives them unit variance, so their logsumexp is about log K + 1/2 and every image looks real.
-    Adam would take over 10,000 steps to move the bias that far, and meanwhile the generator collapses.
+    Adam would take over 10,000 steps to move the bias that far, and meanwhile L_u lowers accuracy.
     """
     bias = list(net.output.parameters())[-1]
     nn.init.constant_(bias, -math.log(len(bias)) - 0.5)
