@@ -34,7 +34,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, Self
 
 import filelock
 import numpy as np
@@ -45,7 +45,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from torch import Tensor
 from tqdm import tqdm
 
-Outputs = Mapping[str, Mapping[str, Tensor]]  # models.evaluate: split name -> models.infer
+type Outputs = Mapping[str, Mapping[str, Tensor]]  # models.evaluate: split name -> models.infer
 
 
 # ---------------------------------------------------------------------------------------------
@@ -1403,7 +1403,7 @@ class Run:
 
     # Opening
 
-    def __enter__(self) -> "Run":
+    def __enter__(self) -> Self:
         self.folder.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:
             try:

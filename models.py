@@ -14,15 +14,14 @@ import itertools
 import math
 import platform
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-Module = TypeVar("Module", bound=nn.Module)
-Step = Callable[[], dict[str, Tensor]]
+type Step = Callable[[], dict[str, Tensor]]
 
 
 # ---------------------------------------------------------------------------------------------
@@ -46,7 +45,7 @@ def set_up(device: torch.device, precision: str) -> torch.dtype:
     return torch.bfloat16 if precision == "bf16" or (precision == "auto" and native) else torch.float32
 
 
-def place(net: Module, device: torch.device) -> Module:
+def place[Module: nn.Module](net: Module, device: torch.device) -> Module:
     return net.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
@@ -152,7 +151,7 @@ class Conv(nn.Conv2d):
         return super().forward(x)
 
 
-def quick_eval(net: Module) -> Module:
+def quick_eval[Module: nn.Module](net: Module) -> Module:
     """Eval mode that keeps Winograd's convolution, for passes that serve training and score nothing."""
     for layer in net.modules():
         layer.training = isinstance(layer, Conv)
@@ -399,7 +398,7 @@ class ToMaps(nn.Module):
         return x.view(-1, side, side, 512).permute(0, 3, 1, 2)
 
 
-def as_dcgan(net: Module) -> Module:
+def as_dcgan[Module: nn.Module](net: Module) -> Module:
     """DCGAN's initial weights. With torch's own, a short pretraining ends with little but a checker pattern."""
     for weight in net.parameters():
         if weight.ndim > 1:

@@ -40,7 +40,7 @@ METHODS = {
 }  # fmt: skip
 REMARKS = {"demo": "Synthetic data.", "esc10": "ESC-10; the target devices are simulated."}
 POINTS = 500  # of each domain in a t-SNE
-Splits = dict[str, dict[str, Any]]  # "before" or "after" of figures.pt
+type Splits = dict[str, dict[str, Any]]  # "before" or "after" of figures.pt
 
 
 class Run:

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-Draw = Callable[[], Tensor]
+type Draw = Callable[[], Tensor]
 DrawLabelled = Callable[[], tuple[Tensor, Tensor]]
 
 
