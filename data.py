@@ -1077,32 +1077,67 @@ def demo_scenes(root: Path) -> Task:
 
 
 class TensorUnpickler(pickle.Unpickler):
-    """Reads pickles of tensors and arrays, and refuses anything that could run code."""
+    """Reads pickles of tensors and arrays, and refuses anything that could run code. A storage is a flat tensor."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file, encoding="latin1")
+        self.storages: dict[str, Tensor] = {}
+
+    def persistent_load(self, reference: Any) -> Tensor:
+        _, dtype, key, _, count, view = reference
+        whole = self.storages.setdefault(key, torch.empty(count, dtype=dtype))
+        return whole[view[1] :][: view[2]] if view else whole
 
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("torch.storage", "_load_from_bytes"):  # torch's own would unpickle freely
-            return lambda content: torch.load(io.BytesIO(content), "cpu", weights_only=True)
-        if f"{module}.{name}" not in (
+        path = f"{module}.{name}"
+        if path == "torch.storage._load_from_bytes":  # torch's own would unpickle freely
+            return lambda content: old_torch_file(io.BytesIO(content))
+        if path in ("torch._utils._rebuild_tensor", "torch._utils._rebuild_tensor_v2"):
+            return lambda flat, start, size, stride, *_: flat[start:].as_strided(size, stride)
+        if kind := re.fullmatch(r"torch(?:\.cuda)?\.(Double|Float|Long|Int)Storage", path):
+            return getattr(torch, kind[1].lower())
+        if path not in (
             *("collections.OrderedDict", "_codecs.encode", "numpy.ndarray", "numpy.dtype"),
             *("numpy.core.multiarray._reconstruct", "numpy._core.multiarray._reconstruct"),
-            *("torch._utils._rebuild_tensor", "torch._utils._rebuild_tensor_v2"),
-            *(f"torch.{kind}Storage" for kind in ("Double", "Float", "Long", "Int", "Byte")),
         ):
-            raise pickle.UnpicklingError(f"it asks for {module}.{name}, which is not allowed")
+            raise pickle.UnpicklingError(f"it asks for {path}, which is not allowed")
         return super().find_class(module, name)
+
+
+def old_torch_file(file: IO[bytes]) -> Any:
+    """What torch.save wrote before version 1.6, which torch itself reads only by unpickling freely.
+
+    Five pickles (three of header, the content, the order of its storages), then each storage's length and bytes.
+    """
+    readers = [TensorUnpickler(file) for _ in range(5)]
+    *_, content, order = (reader.load() for reader in readers)
+    storages = readers[3].storages
+    for key in order:
+        flat = storages.pop(key).numpy()
+        file.read(8)
+        flat[:] = np.frombuffer(file.read(flat.nbytes), flat.dtype, len(flat))
+    if storages:
+        raise pickle.UnpicklingError("some tensors have no values")
+    return content
+
+
+@contextlib.contextmanager
+def released_file(root: Path, name: str) -> Iterator[IO[bytes]]:
+    path = by_hand(root / "released" / name, f"{ZENODO}/{2649151 if name == 'adapted_cnn.pt' else 1401995}")
+    try:
+        with path.open("rb") as file:
+            yield file
+    except Exception as error:  # a damaged pickle raises every type there is
+        raise InputError(f"{path} cannot be read: {error}") from None
 
 
 def released_features(root: Path) -> Task:
     """The standardised TUT 2018 features that the authors of the audio paper released."""
 
     def load(name: str) -> dict[str, Tensor]:
-        path = by_hand(root / "released" / name, f"{ZENODO}/1401995")
-        try:
-            with path.open("rb") as file:
-                content = TensorUnpickler(file, encoding="latin1").load()
+        with released_file(root, name) as file:
+            content = TensorUnpickler(file).load()
             return {device: torch.as_tensor(content[device]).half() for device in "ABC"}
-        except Exception as error:  # a damaged pickle raises every type there is
-            raise InputError(f"{path} cannot be read: {error}") from None
 
     def split(part: str) -> tuple[Split, Split]:
         features, labels = load(f"{part}_features.p"), load(f"{part}_scene_labels.p")
@@ -1120,9 +1155,14 @@ def released_features(root: Path) -> Task:
 
 def released_weights(root: Path, extractor: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The state dicts of a released extractor and of the released label classifier."""
-    where = f"{ZENODO}/{2649151 if extractor == 'adapted_cnn.pt' else 1401995}"
-    paths = by_hand(root / "released" / extractor, where), root / "released" / "label_classifier.pytorch"
-    return load_tensors(paths[0]), load_tensors(by_hand(paths[1], f"{ZENODO}/1401995"))
+
+    def load(name: str) -> dict[str, Tensor]:
+        with released_file(root, name) as file:
+            zipped = file.read(2) == b"PK"  # saved again by a current torch
+            file.seek(0)
+            return dict(torch.load(file, "cpu", weights_only=True) if zipped else old_torch_file(file))
+
+    return load(extractor), load("label_classifier.pytorch")
 
 
 # ---------------------------------------------------------------------------------------------

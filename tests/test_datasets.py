@@ -454,6 +454,17 @@ def test_released_files_cannot_run_code(name, wrap, released, work):
     assert not (work / "ran").exists()
 
 
+@pytest.mark.parametrize("zipped", [False, True])
+def test_released_weights_keep_their_views_and_types_and_a_cut_file_is_named(zipped, released):
+    whole, path = torch.randn(4, 6), DATA / "released" / "target_cnn.pytorch"
+    state = {"whole": whole, "view": whole.T[2:, 1::2], "count": torch.tensor(7), "wide": whole.double()}
+    torch.save(state, path, _use_new_zipfile_serialization=zipped)
+    torch.testing.assert_close(data.released_weights(DATA, path.name)[0], state, rtol=0, atol=0)
+    path.write_bytes(path.read_bytes()[:-8])
+    with pytest.raises(data.InputError, match="target_cnn.pytorch cannot be read"):
+        data.released_weights(DATA, path.name)
+
+
 def test_missing_or_mismatched_released_weights_are_named(released):
     with pytest.raises(data.InputError, match="adapted_cnn.pt is missing.*2649151"):
         train("wgan_asc", "--task", "tut2018", "--released", "adapted_cnn.pt")
