@@ -1094,8 +1094,8 @@ class TensorUnpickler(pickle.Unpickler):
             return lambda content: old_torch_file(io.BytesIO(content))
         if path in ("torch._utils._rebuild_tensor", "torch._utils._rebuild_tensor_v2"):
             return lambda flat, start, size, stride, *_: flat[start:].as_strided(size, stride)
-        if kind := re.fullmatch(r"torch(?:\.cuda)?\.(Double|Float|Long|Int)Storage", path):
-            return getattr(torch, kind[1].lower())
+        if kind := re.fullmatch(r"torch(?:\.cuda)?\.(Double|Float|Long|Int|Byte)Storage", path):
+            return getattr(torch, kind[1].lower().replace("byte", "uint8"))
         if path not in (
             *("collections.OrderedDict", "_codecs.encode", "numpy.ndarray", "numpy.dtype"),
             *("numpy.core.multiarray._reconstruct", "numpy._core.multiarray._reconstruct"),
@@ -1160,7 +1160,7 @@ def released_weights(root: Path, extractor: str) -> tuple[dict[str, Tensor], dic
         with released_file(root, name) as file:
             zipped = file.read(2) == b"PK"  # saved again by a current torch
             file.seek(0)
-            return dict(torch.load(file, "cpu", weights_only=True) if zipped else old_torch_file(file))
+            return load_tensors(Path(file.name)) if zipped else dict(old_torch_file(file))
 
     return load(extractor), load("label_classifier.pytorch")
 

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 type Draw = Callable[[], Tensor]
-DrawLabelled = Callable[[], tuple[Tensor, Tensor]]
+type DrawLabelled = Callable[[], tuple[Tensor, Tensor]]
 
 
 class Wasserstein(nn.Module):

@@ -458,6 +458,7 @@ def test_released_files_cannot_run_code(name, wrap, released, work):
 def test_released_weights_keep_their_views_and_types_and_a_cut_file_is_named(zipped, released):
     whole, path = torch.randn(4, 6), DATA / "released" / "target_cnn.pytorch"
     state = {"whole": whole, "view": whole.T[2:, 1::2], "count": torch.tensor(7), "wide": whole.double()}
+    state["bytes"] = torch.eye(3, dtype=torch.uint8)
     torch.save(state, path, _use_new_zipfile_serialization=zipped)
     torch.testing.assert_close(data.released_weights(DATA, path.name)[0], state, rtol=0, atol=0)
     path.write_bytes(path.read_bytes()[:-8])
