@@ -10,6 +10,7 @@ import csv
 import dataclasses
 import io
 import json
+import math
 import re
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -111,7 +112,7 @@ class Group:
     @property
     def order(self) -> tuple[Any, ...]:
         method, *words = self.stages[0]
-        lengths = [int(number) for number in re.findall(r"\d+", self.steps.replace(",", ""))]
+        lengths = [int(number) for number in re.findall(r"\d+", self.steps.replace(",", ""))] or [math.inf]
         return "plus" in words, [*METHODS, method].index(method), self.flags[0], lengths, self.label
 
     def cell(self, value: str | Callable[[dict[str, Any]], float | None]) -> Cell:

@@ -42,6 +42,12 @@ def test_only_seeds_are_averaged(tmp_path):
     assert ["GADA + DIRT-T (quoted)", "", "90.0", "99.6", "99.2", "96.7", "–", "76.5"] in rows
 
 
+def test_a_refinement_that_was_not_run_follows_its_first_stage(tmp_path):
+    write(tmp_path, gada, "--task mnist-mnistm --steps 40", 0.7)
+    names = [row[0] for row in tables(tmp_path)]
+    assert names[2:8] == ["Source only", "DANN", "VADA", "VADA + DIRT-T", "GADA", "GADA + DIRT-T"]
+
+
 def test_folds_are_averaged_through_dirtt(tmp_path):
     for fold, before in ((1, 0.2), (5, 0.4)):
         more = {"target_accuracy_before": before, "source_accuracy_before": 1, "device_accuracy": {"a": 1, "b": 0.5}}
