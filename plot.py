@@ -237,16 +237,17 @@ def comparison(variants: Sequence[Sequence[Run]]) -> Figure:
     figure = Figure((7.5, max(3.2, 0.3 * len(variants))))
     ax = figure.subplots()
     for k, repeats in enumerate(variants):
-        lines = [series(run, name) for run in repeats]
-        steps, first = lines[0][0], repeats[0]
-        values = np.array([values for their_steps, values in lines if their_steps == steps])
+        lines, first = [line for run in repeats if (line := series(run, name))[0]], repeats[0]
         look: dict[str, Any] = {
             "color": COLOURS[k % 7],
             "linestyle": DASHES[k // 7 % 4],
             "label": textwrap.fill(first.title, 40),
         }
-        if steps:
-            x = np.array(steps) + first.first["steps"] * first.refined
+        if lines:  # runs can differ in --eval_every
+            steps = np.unique(np.concatenate([theirs for theirs, _ in lines]))
+            steps = steps[steps >= max(theirs[0] for theirs, _ in lines)]
+            values = np.array([np.interp(steps, *line) for line in lines])
+            x = steps + first.first["steps"] * first.refined
             ax.plot(x, values.mean(0), marker=MARKERS[k % 15], markersize=3, linewidth=1.2, **look)
             ax.fill_between(x, values.min(0), values.max(0), color=look["color"], alpha=0.15, linewidth=0)
         else:  # a method with no adaptation steps

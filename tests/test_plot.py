@@ -43,6 +43,15 @@ def test_a_run_without_target_labels(tmp_path):
     assert {path.name for path in (folder / "figures").iterdir()} == expected
 
 
+def test_the_mean_curve_counts_seeds_that_were_scored_at_other_steps(tmp_path):
+    folder = write(tmp_path, "gada")
+    runs = [plot.Run(folder), plot.Run(folder)]
+    for run, scores in zip(runs, [{2: 0.25, 6: 0.75}, {1: 0, 2: 0.75, 4: 1, 6: 1}], strict=True):
+        run.rows = [{"phase": "adapt", "step": step, "confidence": score} for step, score in scores.items()]
+    (line,) = plot.comparison([runs]).axes[0].lines
+    assert line.get_xydata().tolist() == [[2, 50], [4, 75], [6, 87.5]]
+
+
 @pytest.mark.parametrize("n", [2, 100])
 def test_every_class_and_point_is_drawn(n):
     panels, classes = {"run": outputs(n)}, [f"class {k}" for k in range(n)]
