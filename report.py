@@ -10,9 +10,9 @@ import csv
 import dataclasses
 import io
 import json
-import math
 import re
 import statistics
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -112,7 +112,7 @@ class Group:
     @property
     def order(self) -> tuple[Any, ...]:
         method, *words = self.stages[0]
-        lengths = [int(number) for number in re.findall(r"\d+", self.steps.replace(",", ""))] or [math.inf]
+        lengths = [int(number) for number in re.findall(r"\d+", self.steps.replace(",", ""))] or [sys.maxsize]
         return "plus" in words, [*METHODS, method].index(method), self.flags[0], lengths, self.label
 
     def cell(self, value: str | Callable[[dict[str, Any]], float | None]) -> Cell:
